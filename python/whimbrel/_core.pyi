@@ -1,0 +1,3 @@
+"""The extension module, built from python/src."""
+
+__version__: str
