@@ -1,0 +1,143 @@
+//! Functions, pickled and loaded again only when they may have changed.
+//!
+//! A function's code is one byte that says whether a loaded copy may be shared, then the value.
+
+use std::{
+    hash::Hash,
+    sync::{Arc, Mutex, PoisonError},
+    thread::ThreadId,
+};
+
+use pyo3::{
+    intern,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyType},
+};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use whimbrel_protocol::{
+    Digest,
+    message::{Function, Runtime},
+};
+
+use super::{decode_value, read::malformed, value::pickle, witness::Witness};
+
+const FUNCTIONS: &str = "whimbrel._codec.functions";
+
+/// By the address of the function's code, so that a lambda made anew in a loop is found too.
+static PICKLED: Cache<usize, Arc<Function>> = Cache::new();
+
+/// Copies that a task could alter. Each thread has its own, and reuses it while none has.
+static LOADED: Cache<(ThreadId, Digest), Py<PyAny>> = Cache::new();
+
+struct Entry<V> {
+    witness: Witness,
+    value: V,
+}
+
+/// Its lock is never held while Python runs, which dropping an entry may cause.
+struct Cache<K, V>(Mutex<(FxHashMap<K, Arc<Entry<V>>>, usize)>);
+
+impl<K: Hash + Eq, V> Cache<K, V> {
+    const MAX_ENTRIES: usize = 1024;
+    const MAX_BYTES: usize = 32 << 20;
+
+    const fn new() -> Self {
+        Self(Mutex::new((FxHashMap::with_hasher(FxBuildHasher), 0)))
+    }
+
+    fn get(&self, key: &K) -> Option<Arc<Entry<V>>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).0.get(key).cloned()
+    }
+
+    fn insert(&self, key: K, entry: Entry<V>, size_bytes: usize) {
+        if size_bytes > Self::MAX_BYTES {
+            return;
+        }
+        let mut guard = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let full = guard.0.len() >= Self::MAX_ENTRIES || guard.1 + size_bytes > Self::MAX_BYTES;
+        let _evicted = full.then(|| std::mem::take(&mut *guard));
+        guard.1 += size_bytes;
+        let _replaced = guard.0.insert(key, Arc::new(entry));
+        drop(guard);
+    }
+}
+
+/// The same `Arc` for as long as the function is provably unchanged.
+pub(crate) fn encode_function(function: &Bound<'_, PyAny>) -> PyResult<Arc<Function>> {
+    static FUNCTION_TYPE: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    static DESCRIBE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let py = function.py();
+    let address = if function.is_exact_instance(FUNCTION_TYPE.import(py, "types", "FunctionType")?) {
+        function.getattr(intern!(py, "__code__"))?.as_ptr().addr()
+    } else {
+        function.as_ptr().addr()
+    };
+    if let Some(entry) = PICKLED.get(&address).filter(|entry| entry.witness.holds(function)) {
+        return Ok(entry.value.clone());
+    }
+
+    let (name, context, facts, shareable): (String, Vec<u8>, Bound<PyAny>, bool) =
+        DESCRIBE.import(py, FUNCTIONS, "describe")?.call1((function,))?.extract()?;
+    let value = pickle(function)?;
+    let mut code = Vec::with_capacity(1 + value.size_bytes() as usize);
+    code.push(shareable.into());
+    value.parts().for_each(|(_, part)| code.extend_from_slice(part));
+    let encoded = Arc::new(Function::new(Runtime::Python, name, code.into(), context.into()));
+    // Another thread may have changed the function while it was pickled.
+    if let Some(witness) = Witness::read(&facts)?.filter(|witness| witness.holds(function)) {
+        PICKLED.insert(address, Entry { witness, value: encoded.clone() }, encoded.code.len());
+    }
+    Ok(encoded)
+}
+
+pub(crate) fn encode_function_as(function: &Bound<'_, PyAny>, name: &str) -> PyResult<Arc<Function>> {
+    let Function { code, context, .. } = &*encode_function(function)?;
+    Ok(Arc::new(Function::new(Runtime::Python, name, code.clone(), context.clone())))
+}
+
+/// Whether an executor may keep what [`load_function`] returns, for all tasks and threads. If not,
+/// a task could leave state in it, and it must be loaded for each.
+pub(crate) fn is_reusable(function: &Function) -> bool {
+    function.code.first() == Some(&1)
+}
+
+pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResult<Bound<'py, PyAny>> {
+    static EXTEND_PATH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    static WITNESS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let key = (std::thread::current().id(), function.digest);
+    if let Some(entry) = LOADED.get(&key).filter(|entry| entry.witness.holds(entry.value.bind(py))) {
+        return Ok(entry.value.bind(py).clone());
+    }
+
+    EXTEND_PATH.import(py, FUNCTIONS, "extend_path")?.call1((PyBytes::new(py, &function.context),))?;
+    let loaded =
+        decode_value(py, function.code.get(1..).ok_or_else(|| malformed("a function has no code"))?)?;
+    if !is_reusable(function) {
+        let facts = WITNESS.import(py, FUNCTIONS, "witness_of_copy")?.call1((&loaded,))?;
+        if let Some(witness) = Witness::read(&facts)? {
+            LOADED.insert(key, Entry { witness, value: loaded.clone().unbind() }, function.code.len());
+        }
+    }
+    Ok(loaded)
+}
+
+/// A function's name, code and context.
+#[pyfunction]
+pub(super) fn dump_function(function: &Bound<'_, PyAny>) -> PyResult<(String, Vec<u8>, Vec<u8>)> {
+    let function = encode_function(function)?;
+    Ok((function.name.clone(), function.code.to_vec(), function.context.to_vec()))
+}
+
+/// The function that [`dump_function`] described, and whether all tasks may share it.
+#[pyfunction]
+#[pyo3(name = "load_function")]
+pub(super) fn load_code<'py>(
+    py: Python<'py>,
+    name: &str,
+    code: &[u8],
+    context: &[u8],
+) -> PyResult<(Bound<'py, PyAny>, bool)> {
+    let function = Function::new(Runtime::Python, name, code.into(), context.into());
+    Ok((load_function(py, &function)?, is_reusable(&function)))
+}

@@ -1,0 +1,136 @@
+//! Results and other whole values. An array arrives writable, and writing to it alters nothing stored.
+
+use std::ops::{DerefMut, Range};
+
+use pyo3::{
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyList, PySlice},
+};
+use whimbrel_protocol::{
+    Mapping,
+    value::{MESSAGE_PACK, PICKLE},
+};
+
+use super::{
+    BUFFERED_PICKLE, EXTENDED,
+    layout::{Encoded, MIN_ALIGNMENT, take_apart},
+    memory::{Lent, Memory},
+    read::{Reader, malformed},
+    write::Writer,
+};
+
+const PICKLING: &str = "whimbrel._codec.pickling";
+
+/// Larger plain data is pickled, which keeps one copy of each text that repeats.
+const PLAIN_LIMIT_BYTES: usize = 1 << 20;
+
+pub(crate) fn encode_value(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+    let mut writer = Writer::new();
+    if let Ok(bytes) = value.cast_exact::<PyBytes>()
+        && (4096..u32::MAX as usize).contains(&bytes.as_bytes().len())
+    {
+        writer.binary_header(bytes.as_bytes().len());
+        let mut encoded = Encoded::from(writer.finish());
+        encoded.push(Lent::of(value)?);
+        return Ok(encoded);
+    }
+    if writer.scalar(value, u32::MAX as usize) || writer.plain(value, PLAIN_LIMIT_BYTES) {
+        return Ok(writer.finish().into());
+    }
+    pickle(value)
+}
+
+pub(super) fn pickle(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+    static DUMP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let (chunks, buffers): (Bound<PyList>, Bound<PyList>) =
+        DUMP.import(value.py(), PICKLING, "dump")?.call1((value,))?.extract()?;
+    let lend = |parts: Bound<PyList>| parts.iter().map(|part| Lent::of(&part)).collect::<PyResult<_>>();
+    Ok(Encoded::pickle(lend(chunks)?, lend(buffers)?))
+}
+
+/// Copies what it needs of `bytes`.
+pub(crate) fn decode_value<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    decode_at_depth(py, bytes, 0)
+}
+
+pub(super) fn decode_at_depth<'py>(
+    py: Python<'py>,
+    bytes: &[u8],
+    depth: usize,
+) -> PyResult<Bound<'py, PyAny>> {
+    match bytes.split_first() {
+        Some((&(MESSAGE_PACK | EXTENDED), rest)) => {
+            let mut reader = Reader::new(py, rest, &[], depth);
+            let value = reader.object()?;
+            if reader.is_done() { Ok(value) } else { Err(malformed("bytes follow its end")) }
+        }
+        Some((&PICKLE, rest)) => unpickle(PyBytes::new(py, rest).into_any(), Vec::new()),
+        Some((&BUFFERED_PICKLE, _)) => {
+            let mut copy = Vec::<u8>::with_capacity(bytes.len() + 64);
+            let start = copy.as_ptr().addr().wrapping_neg() % 64;
+            copy.resize(start, 0);
+            copy.extend_from_slice(bytes);
+            lend_to_pickle(py, copy, start..start + bytes.len())
+        }
+        _ => Err(malformed("its format is unknown")),
+    }
+}
+
+/// Makes no copy of the value's buffers. The mapping lives until the last of them is freed.
+pub(crate) fn decode_mapping(
+    py: Python<'_>,
+    mapping: Mapping,
+    size_bytes: u64,
+) -> PyResult<Bound<'_, PyAny>> {
+    decode_owned(py, mapping, size_bytes as usize)
+}
+
+/// Makes no copy of the value's buffers.
+pub(crate) fn decode_vec(py: Python<'_>, bytes: Vec<u8>) -> PyResult<Bound<'_, PyAny>> {
+    let len = bytes.len();
+    decode_owned(py, bytes, len)
+}
+
+fn decode_owned(
+    py: Python<'_>,
+    owner: impl DerefMut<Target = [u8]> + Send + 'static,
+    len: usize,
+) -> PyResult<Bound<'_, PyAny>> {
+    let bytes = owner.get(..len).ok_or_else(|| malformed("it ends too soon"))?;
+    match bytes.first() {
+        Some(&PICKLE) => lend_to_pickle(py, owner, 0..len),
+        Some(&BUFFERED_PICKLE) if bytes.as_ptr().addr().is_multiple_of(MIN_ALIGNMENT) => {
+            lend_to_pickle(py, owner, 0..len)
+        }
+        _ => decode_value(py, bytes),
+    }
+}
+
+fn lend_to_pickle(
+    py: Python<'_>,
+    owner: impl DerefMut<Target = [u8]> + Send + 'static,
+    value: Range<usize>,
+) -> PyResult<Bound<'_, PyAny>> {
+    let bytes = &owner[value.clone()];
+    let (pickle, buffers) =
+        if bytes[0] == PICKLE { (1..bytes.len(), Vec::new()) } else { take_apart(bytes)? };
+    let view = Memory::view(py, owner)?;
+    let slice = |part: Range<usize>| {
+        let [start, end] = [part.start, part.end].map(|offset| (value.start + offset) as isize);
+        view.get_item(PySlice::new(py, start, end, 1))
+    };
+    unpickle(slice(pickle)?, buffers.into_iter().map(slice).collect::<PyResult<_>>()?)
+}
+
+fn unpickle<'py>(pickle: Bound<'py, PyAny>, buffers: Vec<Bound<'py, PyAny>>) -> PyResult<Bound<'py, PyAny>> {
+    static LOAD: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    LOAD.import(pickle.py(), PICKLING, "load")?.call1((pickle, buffers))
+}
+
+/// About how much memory an object takes, for one that stays in its executor.
+pub(crate) fn estimate_size(value: &Bound<'_, PyAny>) -> u64 {
+    static ESTIMATE: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    let estimate = ESTIMATE.import(value.py(), "whimbrel._codec.sizes", "estimate_size");
+    estimate.and_then(|estimate| estimate.call1((value,))?.extract()).unwrap_or(1024)
+}
