@@ -38,9 +38,21 @@ def wait_until(condition, timeout=PATIENCE_S):
 
 
 def require(present, name):
-    """Skips the test for want of ``name``. Under CI=true, fails it instead."""
+    """Skips the test for want of ``name``."""
     if not present:
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {name}")
+        pytest.skip(f"needs {name}")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """Under CI=true, what would be skipped fails."""
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr}"
+    return report
+
+
+pytest_make_collect_report = pytest_runtest_makereport
 
 
 def is_alive(pid):
@@ -81,7 +93,9 @@ class Daemons:
         """Returns once it listens. It has no dashboard unless ``args`` give it an address."""
         file = self.folder / f"scheduler-{len(self.processes)}.json"
         dashboard = () if "--dashboard-address" in args else ("--no-dashboard",)
-        process = self.start("scheduler", "--port", port, "--scheduler-file", file, *dashboard, *args, **options)
+        process = self.start(
+            "scheduler", "--port", port, "--scheduler-file", file, *dashboard, *args, **options
+        )
         wait_until(lambda: file.exists() or process.poll() is not None)
         assert process.poll() is None, process.log.read_text()
         process.scheduler_file = file
