@@ -1,0 +1,99 @@
+//! One job, from its bytes to its product.
+
+use std::sync::Arc;
+
+use pyo3::{
+    exceptions::{PyException, PyMemoryError},
+    prelude::*,
+};
+use smallvec::SmallVec;
+use whimbrel_protocol::message::Failure;
+use whimbrel_worker::{
+    executor::SHARED_VALUE_BYTES,
+    process::{Definition, Given, Product, Started, Written},
+};
+
+use super::{held::Held, link::Link};
+use crate::codec::{self, Encoded};
+
+type Object<'py> = Bound<'py, PyAny>;
+
+/// A job's value, as far as it can be prepared while it may still be interrupted.
+pub(super) struct Returned<'py> {
+    pub(super) value: Object<'py>,
+    /// `None` for a value that stays resident.
+    encoded: Option<Encoded>,
+}
+
+pub(super) fn load<'py>(
+    py: Python<'py>,
+    link: &Link,
+    definition: &Definition<Held>,
+) -> PyResult<Object<'py>> {
+    if let Some(loaded) = definition.loaded.get() {
+        return Ok(loaded.get(py));
+    }
+    let function = codec::load_function(py, &definition.function)?;
+    if codec::is_reusable(&definition.function) {
+        let _ = definition.loaded.set(link.bin.hold(function.clone()));
+    }
+    Ok(function)
+}
+
+/// The inputs are let go on return, so that their segments can be reused once the job is reported.
+pub(super) fn call<'py>(
+    function: &Object<'py>,
+    job: &Started<Held>,
+    inputs: impl IntoIterator<Item = Given<Held>>,
+) -> PyResult<Object<'py>> {
+    let py = function.py();
+    let mut objects = SmallVec::<[Object<'py>; 4]>::new();
+    for input in inputs {
+        let object = match input {
+            Given::Bytes(bytes) => codec::decode_value(py, &bytes)?,
+            Given::Mapped(mapping) => {
+                let mapping = mapping?;
+                let size_bytes = mapping.len() as u64;
+                codec::decode_mapping(py, mapping, size_bytes)?
+            }
+            Given::Resident(resident) => resident.get(py),
+            Given::Repeat(place) => objects[place].clone(),
+        };
+        objects.push(object);
+    }
+    let (args, kwargs) = codec::decode_arguments(py, &job.arguments, &objects)?;
+    function.call(args, kwargs.as_ref())
+}
+
+impl<'py> Returned<'py> {
+    /// What will not serialise stays resident, and fails only whoever asks for it from elsewhere.
+    pub(super) fn encode(value: Object<'py>, actor: bool) -> PyResult<Self> {
+        let py = value.py();
+        let encoded = match (!actor).then(|| codec::encode_value(&value)).transpose() {
+            Err(error)
+                if error.is_instance_of::<PyException>(py) && !error.is_instance_of::<PyMemoryError>(py) =>
+            {
+                None
+            }
+            other => other?,
+        };
+        Ok(Self { value, encoded })
+    }
+
+    pub(super) fn product(&mut self, link: &Link) -> Result<Product<Held>, Arc<Failure>> {
+        match self.encoded.take() {
+            Some(encoded) => write(self.value.py(), link, encoded).map(Product::Written),
+            None => {
+                let size_bytes = codec::estimate_size(&self.value);
+                Ok(Product::Resident { object: link.bin.hold(self.value.clone()), size_bytes })
+            }
+        }
+    }
+}
+
+pub(super) fn write(py: Python<'_>, link: &Link, encoded: Encoded) -> Result<Written, Arc<Failure>> {
+    if encoded.size_bytes() < SHARED_VALUE_BYTES {
+        return Ok(Written::Bytes(encoded.into_vec().into()));
+    }
+    py.detach(|| link.endpoint.share(encoded.size_bytes(), encoded.parts()))
+}

@@ -1,0 +1,69 @@
+//! The Python executor: runs a worker's jobs and calls in this interpreter.
+//!
+//! `whimbrel._executor` makes the threads. Each slot thread stays in [`Link::run_slot`] for life, and
+//! one more thread takes the orders.
+
+mod held;
+mod interrupt;
+mod job;
+mod link;
+mod slot;
+
+use std::{
+    os::fd::{IntoRawFd, OwnedFd},
+    path::PathBuf,
+    sync::Arc,
+    thread,
+};
+
+use pyo3::{exceptions::PyRuntimeError, prelude::*};
+use whimbrel_worker::{
+    executor::Launcher,
+    process::{InProcess, PythonProcess},
+};
+
+use self::link::Link;
+
+const PACKAGE: &str = "whimbrel._executor";
+
+/// Starts executors as processes of this interpreter with this `whimbrel`, or else as threads here.
+pub(crate) fn launcher(py: Python<'_>, processes: bool) -> PyResult<Arc<dyn Launcher>> {
+    if !processes {
+        // Imported now, so that no other thread races the caller's own imports.
+        py.import(PACKAGE)?;
+        return Ok(Arc::new(InProcess(start_threads)));
+    }
+    let python: Option<PathBuf> = py.import("sys")?.getattr("executable")?.extract()?;
+    let python = python.filter(|path| !path.as_os_str().is_empty()).ok_or_else(|| {
+        PyRuntimeError::new_err("sys.executable names no interpreter\nhint: pass processes=False")
+    })?;
+    let package = std::path::absolute(py.import("whimbrel")?.getattr("__file__")?.extract::<PathBuf>()?)?;
+    let launcher = PythonProcess::new(python);
+    Ok(Arc::new(match package.ancestors().nth(2) {
+        Some(folder) => launcher.package_folder(folder),
+        None => launcher,
+    }))
+}
+
+/// Runs on the runtime, which never takes the interpreter lock. A failure closes the socket, and the
+/// worker hears of it as the executor's end.
+fn start_threads(control: OwnedFd) {
+    let _ = thread::Builder::new().name("whimbrel-start".into()).spawn(move || {
+        Python::try_attach(|py| {
+            let start = py.import(PACKAGE).and_then(|package| package.getattr("start_threads"));
+            if let Err(error) = start.and_then(|start| start.call1((control.into_raw_fd(),))) {
+                error.write_unraisable(py, None);
+            }
+        });
+    });
+}
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Link>()?;
+    module.add("Interrupted", module.py().get_type::<interrupt::Interrupted>())?;
+    module.add_function(wrap_pyfunction!(interrupt::make_sleep_interruptible, module)?)?;
+    module.add_function(wrap_pyfunction!(link::exit_executor, module)?)?;
+    module.add_function(wrap_pyfunction!(slot::current_task_key, module)?)?;
+    module.add_function(wrap_pyfunction!(slot::secede, module)?)?;
+    module.add_function(wrap_pyfunction!(slot::rejoin, module)?)
+}
