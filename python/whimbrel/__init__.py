@@ -6,13 +6,49 @@ Names are imported on first use, since every executor imports this package and n
 TYPE_CHECKING = False  # Importing `typing` for this would slow the start of every executor.
 
 if TYPE_CHECKING:
+    from whimbrel._client import Client as Client
     from whimbrel._cluster.local import LocalCluster as LocalCluster
     from whimbrel._cluster.scheduler import Scheduler as Scheduler
     from whimbrel._cluster.worker import Worker as Worker
     from whimbrel._core import __version__ as __version__
+    from whimbrel._core import native as native
+    from whimbrel._current import default_client as default_client
+    from whimbrel._current import get_client as get_client
+    from whimbrel._errors import CancelledError as CancelledError
+    from whimbrel._errors import ClosedClientError as ClosedClientError
+    from whimbrel._errors import FutureCancelledError as FutureCancelledError
+    from whimbrel._errors import FuturesCancelledError as FuturesCancelledError
+    from whimbrel._errors import KilledWorker as KilledWorker
+    from whimbrel._errors import MemoryLimitError as MemoryLimitError
+    from whimbrel._errors import TimeLimitError as TimeLimitError
+    from whimbrel._errors import VersionMismatchWarning as VersionMismatchWarning
+    from whimbrel._errors import WorkerStartTimeoutError as WorkerStartTimeoutError
+    from whimbrel._future import Future as Future
+    from whimbrel._future import futures_of as futures_of
+    from whimbrel._waiting import as_completed as as_completed
+    from whimbrel._waiting import fire_and_forget as fire_and_forget
+    from whimbrel._waiting import wait as wait
 
 # The private module that defines each public name.
 _MODULES = {
+    "Client": "_client",
+    "Future": "_future",
+    "futures_of": "_future",
+    "wait": "_waiting",
+    "as_completed": "_waiting",
+    "fire_and_forget": "_waiting",
+    "native": "_core",
+    "default_client": "_current",
+    "get_client": "_current",
+    "CancelledError": "_errors",
+    "ClosedClientError": "_errors",
+    "FutureCancelledError": "_errors",
+    "FuturesCancelledError": "_errors",
+    "KilledWorker": "_errors",
+    "MemoryLimitError": "_errors",
+    "TimeLimitError": "_errors",
+    "VersionMismatchWarning": "_errors",
+    "WorkerStartTimeoutError": "_errors",
     "LocalCluster": "_cluster.local",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",

@@ -1,0 +1,33 @@
+//! The bindings under `whimbrel.Client` and `whimbrel.Future`.
+//!
+//! What is done once for each task is done here. Whatever waits is an [`Operation`], so that the
+//! blocking and the asynchronous API share one implementation.
+
+mod connection;
+mod errors;
+mod future;
+mod gather;
+pub(crate) mod key;
+mod operation;
+mod options;
+mod query;
+mod submit;
+mod watcher;
+
+use pyo3::prelude::*;
+
+pub(crate) use self::{connection::Connection, future::Future, operation::Operation, options::Options};
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<Connection>()?;
+    module.add_class::<Future>()?;
+    module.add_class::<Operation>()?;
+    module.add_class::<Options>()?;
+    module.add_class::<query::WorkerContact>()?;
+    module.add_class::<submit::Native>()?;
+    module.add_class::<watcher::Watcher>()?;
+    module.add_function(wrap_pyfunction!(gather::ended, module)?)?;
+    module.add_function(wrap_pyfunction!(operation::pause, module)?)?;
+    module.add_function(wrap_pyfunction!(options::parse_duration, module)?)?;
+    module.add_function(wrap_pyfunction!(options::parse_size, module)?)
+}

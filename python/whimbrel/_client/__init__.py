@@ -1,0 +1,31 @@
+"""``Client``, put together from one mixin for each job."""
+
+from whimbrel._client.data import Data
+from whimbrel._client.lifecycle import Lifecycle
+from whimbrel._client.queries import Queries
+from whimbrel._client.tasks import Submitting, Tasks
+from whimbrel._client.workers import Workers
+
+
+class Client(
+    Submitting,
+    Tasks,
+    Data,
+    Workers,
+    Queries,
+    Lifecycle,
+):
+    """Submits tasks to a cluster, and gathers their results.
+
+    ``address`` is a scheduler's address, or a cluster object. With neither it nor ``scheduler_file``,
+    the client starts a ``LocalCluster``, to which it passes ``kwargs``, and closes it with itself.
+    ``timeout`` is how long to try to connect: 30 seconds by default.
+
+    With ``asynchronous=True``, await the client to start it, and await what its methods return
+    (apart from ``submit`` and ``map``, which never wait for tasks).
+
+    >>> with Client(n_workers=2) as client:
+    ...     parts = client.map(abs, [-1, -2, -3])
+    ...     client.submit(sum, parts).result()
+    6
+    """

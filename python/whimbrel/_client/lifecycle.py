@@ -1,0 +1,276 @@
+"""Starting and closing a client, with the local cluster that it may own."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Generator, Iterator
+from typing import TYPE_CHECKING, Any, Self, cast
+
+from whimbrel import _core, _current
+from whimbrel._client.base import Base
+from whimbrel._options import Duration, NoDefault, is_default, no_default, seconds
+from whimbrel._steps import Steps, already, run_blocking
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from whimbrel._client import Client
+
+DEFAULT_TIMEOUT_S = 30.0
+# Closing waits this long, by default, for a scheduler to take what it has not yet been sent.
+_CLOSE_TIMEOUT_S = 10.0
+_FOR_EVER_S = 1e9
+_CONNECTION_LIMIT = 512
+
+
+class Lifecycle(Base):
+    def __init__(
+        self,
+        address: Any = None,
+        loop: Any = None,
+        timeout: Duration | NoDefault | None = no_default,
+        set_as_default: bool = True,
+        scheduler_file: str | os.PathLike[str] | None = None,
+        security: Any = None,
+        asynchronous: bool = False,
+        name: str | None = None,
+        heartbeat_interval: Duration | None = None,
+        serializers: Any = None,
+        deserializers: Any = None,
+        extensions: Any = None,
+        direct_to_workers: bool | None = None,
+        connection_limit: int = _CONNECTION_LIMIT,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__()
+        _refuse(
+            security=(security, "every link is authenticated by the cluster's secret"),
+            heartbeat_interval=(heartbeat_interval, "the scheduler sends a heartbeat each second"),
+            serializers=(serializers, "values are always pickled"),
+            deserializers=(deserializers, "values are always pickled"),
+            extensions=(extensions, "subclass Client instead"),
+            connection_limit=(connection_limit != _CONNECTION_LIMIT, "links to workers are pooled"),
+            loop=(loop is not None and not _is_running(loop), "an asynchronous client uses the running loop"),
+        )
+        if address is None and scheduler_file is None and not kwargs:
+            address = _configured_address()
+        if address is not None and scheduler_file is not None:
+            raise ValueError("give Client an address or a scheduler_file, not both")
+        if kwargs and (address is not None or scheduler_file is not None):
+            raise ValueError(
+                f"Unexpected keyword arguments: {sorted(kwargs)}\n"
+                "hint: they are for the LocalCluster that a Client starts when it is given no address"
+            )
+        is_cluster = hasattr(type(address), "scheduler_address") or hasattr(address, "scheduler_address")
+        if not (address is None or isinstance(address, str) or is_cluster):
+            raise TypeError(f"Client takes a scheduler's address or a cluster, not {address!r}")
+
+        self.cluster: Any = address if is_cluster else None
+        self.scheduler_file = scheduler_file
+        # Values always come straight from workers where those can be reached, and through the scheduler if not.
+        self.direct_to_workers = direct_to_workers
+        self._address: str | None = None if is_cluster else address
+        self._cluster_options = kwargs if address is None and scheduler_file is None else None
+        self._name = name
+        self._timeout = DEFAULT_TIMEOUT_S
+        if timeout is not None:
+            self._timeout = self._patience(timeout) or _FOR_EVER_S
+        self._set_as_default = set_as_default
+        self._asynchronous = asynchronous
+        self._closed = False
+        self._starting: Task[Self] | None = None
+        if not asynchronous:
+            self.start()
+
+    @property
+    def status(self) -> str:
+        """ "newly-created", "running" or "closed"."""
+        if "_connection" not in self.__dict__ and not self._closed:
+            return "newly-created"
+        return "running" if not self._closed and self._connection.is_open else "closed"
+
+    @property
+    def id(self) -> str:
+        """The client's name, which no other client has."""
+        return "-".join(filter(None, [type(self).__name__, self._name, self._connection.id]))
+
+    def start(self) -> Any:
+        """Connects. The constructor does that, unless the client is asynchronous."""
+        if self._asynchronous:
+            return self
+        if self.status == "newly-created":
+            self._run(self._start())
+        return None
+
+    def close(self, timeout: Duration | NoDefault | None = no_default) -> Any:
+        """Lets go of all futures, and closes the local cluster if the client started it."""
+        limit = _CLOSE_TIMEOUT_S if is_default(timeout) else seconds(timeout)
+        if self._closed:
+            return _Done() if self.asynchronous else None
+        if self.asynchronous:
+            return self._close_async(limit)
+        try:
+            with contextlib.suppress(TimeoutError):
+                run_blocking(self._disconnect(), limit)
+        finally:
+            self._stop_own_loop()
+            self._close_own_cluster()
+        return None
+
+    def shutdown(self) -> Any:
+        """Ends the scheduler and all workers, and closes the client."""
+
+        def steps(asynchronous: bool) -> Steps[None]:
+            if self.status == "running":
+                yield self._connection.shutdown()
+            closing = self.close()
+            if asynchronous:
+                yield closing
+            if self.cluster is not None and _is_awaitable(closing := self.cluster.close()) and asynchronous:
+                yield closing
+
+        return self._run(steps(self.asynchronous))
+
+    @contextlib.contextmanager
+    def as_current(self) -> Iterator[None]:
+        """Makes this the client that is meant, in this thread or task, where none is named."""
+        token = _current.current.set(cast("Client", self))
+        try:
+            yield
+        finally:
+            _current.current.reset(token)
+
+    @classmethod
+    def current(cls, allow_global: bool = True) -> Client:
+        """The client of the enclosing ``as_current``, or with ``allow_global``, the default client."""
+        if client := _current.current.get():
+            return client
+        if allow_global:
+            return _current.default_client()
+        raise ValueError("no client is current\nhint: call this inside `with client.as_current():`")
+
+    def __enter__(self) -> Self:
+        if self._asynchronous:
+            raise TypeError('an asynchronous client is entered with "async with"')
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        import asyncio
+
+        if self._starting is None and self.status == "newly-created":
+            self._loop = asyncio.get_running_loop()
+            self._starting = self._loop.create_task(self._run_async(self._start(), None))
+        if self._starting is not None:
+            yield from self._starting.__await__()
+        return self
+
+    async def __aenter__(self) -> Self:
+        return await self
+
+    async def __aexit__(self, *_: object) -> None:
+        if (closing := self.close()) is not None:
+            await closing
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a Client cannot be pickled\nhint: inside a task, call whimbrel.get_client()")
+
+    def _patience(self, timeout: Duration | NoDefault | None) -> float | None:
+        return self._timeout if is_default(timeout) else seconds(timeout)
+
+    def _start(self) -> Steps[Self]:
+        if self._cluster_options is not None:
+            from whimbrel._cluster.local import LocalCluster
+
+            self.cluster = LocalCluster(asynchronous=self._asynchronous, **self._cluster_options)
+        try:
+            yield from self._connect()
+        except BaseException:
+            self._closed = True
+            if (closing := self._close_own_cluster()) is not None and self._asynchronous:
+                yield closing
+            raise
+        _current.open_clients.append(cast("Client", self))
+        self._started()
+        return self
+
+    def _connect(self) -> Steps[None]:
+        if self.cluster is not None:
+            if self._asynchronous and _is_awaitable(self.cluster):
+                yield self.cluster
+            self._address = self.cluster.scheduler_address
+        if self.scheduler_file is not None:
+            opening = _core.Connection.open_file(self, os.fspath(self.scheduler_file), self._timeout)
+        else:
+            address = getattr(self.cluster, "_local_address", None) or self._address
+            opening = _core.Connection.open(self, str(address), self._timeout)
+        self._connection = yield opening
+        if self.cluster is None:
+            self._address = self._connection.address
+            # What the workers have installed comes before this answer, and is warned of at once.
+            yield self._connection.flush()
+
+    def _disconnect(self) -> Steps[None]:
+        was_open, self._closed = self in _current.open_clients, True
+        if was_open:
+            _current.open_clients.remove(cast("Client", self))
+            try:
+                self._closing()
+            finally:
+                closing = self._connection.close()
+            yield closing
+
+    async def _close_async(self, timeout: float | None) -> None:
+        if self._starting is not None and not self._starting.done():
+            with contextlib.suppress(Exception):
+                await self._starting
+        try:
+            with contextlib.suppress(TimeoutError):
+                await self._run_async(self._disconnect(), timeout)
+        finally:
+            if (closing := self._close_own_cluster()) is not None:
+                await closing
+
+    def _close_own_cluster(self) -> Any:
+        """Returns something to await if the cluster is asynchronous."""
+        if self._cluster_options is None or self.cluster is None:
+            return None
+        closing = self.cluster.close()
+        return closing if _is_awaitable(closing) else None
+
+    def _describe_mismatch(self, workers: dict[str, dict[str, str]]) -> str | None:
+        # The workers of a cluster that this client started run this very interpreter.
+        return super()._describe_mismatch(workers) if self._cluster_options is None else None
+
+
+class _Done:
+    """May be awaited, or not."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return already(None)
+
+
+def _is_awaitable(value: object) -> bool:
+    return hasattr(value, "__await__")
+
+
+def _is_running(loop: Any) -> bool:
+    import asyncio
+
+    return getattr(loop, "asyncio_loop", loop) is asyncio._get_running_loop()
+
+
+def _refuse(**arguments: tuple[object, str]) -> None:
+    for name, (given, reason) in arguments.items():
+        if given:
+            raise NotImplementedError(f"Client({name}=...) is not supported: {reason}")
+
+
+def _configured_address() -> str | None:
+    config = sys.modules.get("dask.config")
+    configured = config.get("scheduler-address", None) if config else os.environ.get("DASK_SCHEDULER_ADDRESS")
+    return os.environ.get("WHIMBREL_SCHEDULER") or configured or None

@@ -1,0 +1,116 @@
+"""The exceptions that stand for a task's failure when the task raised none of its own."""
+
+from __future__ import annotations
+
+import errno
+from collections import Counter
+from concurrent.futures import CancelledError as CancelledError
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from whimbrel._future import Future, Key
+
+
+class ClosedClientError(Exception):
+    """The client was closed, or has lost its scheduler for good."""
+
+
+class FutureCancelledError(CancelledError):
+    """The future was cancelled, by a client or by the loss of something that it needs."""
+
+    def __init__(self, key: Key, reason: str | None, msg: str | None = None) -> None:
+        super().__init__(key, reason, msg)
+        self.key = key
+        self.reason = reason or "unknown"
+        self.msg = msg
+
+    def __str__(self) -> str:
+        return f"{self.key} was cancelled ({self.reason})" + (f": {self.msg}" if self.msg else "")
+
+
+class FuturesCancelledError(CancelledError):
+    """Some of the futures given to ``wait`` were cancelled. ``errors`` holds the error of each."""
+
+    def __init__(self, errors: list[FutureCancelledError]) -> None:
+        super().__init__(errors)
+        self.errors = errors
+
+    def __str__(self) -> str:
+        counts = Counter(error.reason for error in self.errors)
+        examples = {error.reason: error for error in reversed(self.errors)}
+        lines = (f"{count} like this: {examples[reason]}" for reason, count in counts.most_common())
+        return "\n".join([f"{len(self.errors)} of the futures were cancelled", *lines])
+
+
+class KilledWorker(Exception):
+    """The task ended its process more often than is allowed. ``task`` is its key."""
+
+    def __init__(self, task: Key | None, message: str) -> None:
+        super().__init__(task, message)
+        self.task = task
+
+    def __str__(self) -> str:
+        return _about(self.task, self.args[1])
+
+
+class MemoryLimitError(KilledWorker, MemoryError):
+    """The task outgrew its worker's ``memory_limit``, and was stopped."""
+
+
+class TimeLimitError(TimeoutError):
+    """The task ran for longer than its ``time_limit``, and was stopped."""
+
+
+class WorkerStartTimeoutError(TimeoutError):
+    """Too few workers joined in time."""
+
+    def __init__(self, available_workers: int, expected_workers: int, timeout: float) -> None:
+        super().__init__(f"{available_workers} of {expected_workers} workers had joined after {timeout:g} s")
+        self.available_workers = available_workers
+        self.expected_workers = expected_workers
+        self.timeout = timeout
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.available_workers, self.expected_workers, self.timeout)
+
+
+class VersionMismatchWarning(Warning):
+    """Python or a package has another version on some workers than on the client."""
+
+
+_CANCEL_REASONS = {
+    "Cancelled": "cancelled",
+    "DataLost": "data-lost",
+    "Disconnected": "scheduler-connection-lost",
+}
+_PLAIN_ERRORS = {"TimeLimit": TimeLimitError, "UnknownFunction": LookupError, "UnknownKey": LookupError}
+
+
+def from_failure(
+    kind: str, message: str, traceback: str, origin: Key | None, future: Future[Any] | None
+) -> Exception:
+    """``origin`` is the task that failed first, which may be an input of ``future``."""
+    key = origin if future is None else future.key
+    culprit = key if origin is None else origin
+    error: Exception
+    if kind in _CANCEL_REASONS:
+        reason, msg = getattr(future, "_cancel_note", (None, None))
+        detail = message if culprit == key else _about(culprit, message)
+        error = FutureCancelledError(
+            "a call" if key is None else key, reason or _CANCEL_REASONS[kind], msg or detail
+        )
+    elif kind == "Crashed":
+        error = KilledWorker(culprit, message)
+    elif kind == "Memory":
+        error = MemoryLimitError(culprit, message)
+    elif kind == "DiskFull":
+        error = OSError(errno.ENOSPC, _about(culprit, message))
+    else:
+        error = _PLAIN_ERRORS.get(kind, RuntimeError)(_about(culprit, message))
+    if traceback:
+        error.add_note(traceback)
+    return error
+
+
+def _about(key: Key | None, message: str) -> str:
+    return message if key is None or str(key) in message else f"task {key}: {message}"
