@@ -1,0 +1,33 @@
+//! What Whimbrel's processes say to one another, and how it travels.
+
+mod address;
+mod blob;
+mod data_link;
+mod error;
+pub mod frame;
+mod handshake;
+mod ids;
+mod key;
+mod link;
+mod linux;
+pub mod message;
+mod scheduler_file;
+mod secret;
+mod task_handle;
+mod transport;
+pub mod value;
+
+pub use self::{
+    address::Address,
+    blob::Blob,
+    data_link::{DataLink, Dialer, Fetch, Received},
+    error::Error,
+    handshake::PROTOCOL_VERSION,
+    ids::*,
+    key::{Key, KeySpec},
+    link::{Incoming, Link, Listener, MAX_DESCRIPTORS, Reader, Writer},
+    linux::{Lease, Mapping, Segment},
+    scheduler_file::SchedulerFile,
+    secret::Secret,
+    task_handle::Task,
+};

@@ -1,0 +1,279 @@
+//! Authenticated connections that carry frames, on any transport.
+//!
+//! No read or write here may be cancelled and then resumed: drop the link with it.
+
+use std::{
+    io,
+    os::fd::OwnedFd,
+    pin::Pin,
+    task::{Context, Waker},
+    time::Duration,
+};
+
+use bytes::{Buf, Bytes, BytesMut};
+use serde::{Serialize, de::DeserializeOwned};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+
+use crate::{
+    Address, Error, Secret,
+    frame::{self, HEAD_BYTES},
+    handshake::{Side, shake},
+    transport::{self, Acceptor, Descriptors, Stream},
+};
+
+/// The most descriptors that go with one frame.
+pub const MAX_DESCRIPTORS: usize = 64;
+
+const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const READ_BYTES: usize = 16 * 1024;
+/// A buffer that grew past this for one frame is given back.
+const KEPT_BUFFER_BYTES: usize = 2 << 20;
+
+pub struct Link {
+    pub reader: Reader,
+    pub writer: Writer,
+    pub local: Address,
+    pub peer: Address,
+}
+
+impl Link {
+    /// Dials once.
+    pub async fn connect(address: &Address, secret: &Secret) -> Result<Self, Error> {
+        let dialled = tokio::time::timeout(CONNECT_PATIENCE, transport::connect(address)).await;
+        let stream = dialled
+            .unwrap_or(Err(io::ErrorKind::TimedOut.into()))
+            .map_err(|cause| Error::NothingAnswers { address: address.clone(), cause })?;
+        Self::open(stream, secret, Side::Dialler, address).await
+    }
+
+    async fn open(mut stream: Stream, secret: &Secret, side: Side, peer: &Address) -> Result<Self, Error> {
+        shake(&mut stream, secret, side, &peer.to_string()).await?;
+        let (incoming, outgoing) = stream.descriptors.unzip();
+        Ok(Self {
+            reader: Reader {
+                source: stream.read,
+                buffer: BytesMut::new(),
+                descriptors: incoming,
+                patience: None,
+            },
+            writer: Writer { sink: stream.write, buffer: Vec::new(), descriptors: outgoing, patience: None },
+            local: stream.local,
+            peer: stream.peer,
+        })
+    }
+
+    /// Copies bytes both ways until either link ends.
+    pub async fn join(mut self, mut other: Self) -> Result<(), Error> {
+        tokio::select! {
+            ended = self.reader.pour(&mut other.writer) => ended,
+            ended = other.reader.pour(&mut self.writer) => ended,
+        }
+    }
+}
+
+pub struct Listener {
+    acceptor: Acceptor,
+    address: Address,
+}
+
+impl Listener {
+    pub async fn bind(address: &Address) -> Result<Self, Error> {
+        match Acceptor::bind(address).await {
+            Ok((acceptor, address)) => Ok(Self { acceptor, address }),
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
+                Err(Error::AddressInUse(address.clone()))
+            }
+            Err(cause) => Err(Error::CannotListen { address: address.clone(), cause }),
+        }
+    }
+
+    /// As bound: with the port that was taken.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// Waits out a shortage of descriptors. It can be cancelled.
+    pub async fn accept(&self) -> Incoming {
+        loop {
+            match self.acceptor.accept().await {
+                Ok(stream) => return Incoming(stream),
+                Err(error) => {
+                    tracing::debug!(address = %self.address, %error, "cannot accept a connection");
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                }
+            }
+        }
+    }
+}
+
+/// A connection from a stranger. Authenticate it in a task of its own, since it may stall.
+pub struct Incoming(Stream);
+
+impl Incoming {
+    pub async fn authenticate(self, secret: &Secret) -> Result<Link, Error> {
+        let peer = self.0.peer.clone();
+        Link::open(self.0, secret, Side::Listener, &peer).await
+    }
+}
+
+pub struct Reader {
+    source: Box<dyn AsyncRead + Send + Sync + Unpin>,
+    buffer: BytesMut,
+    descriptors: Option<Descriptors>,
+    patience: Option<Duration>,
+}
+
+impl Reader {
+    /// Makes a read fail once no byte has come for this long. A large frame may take longer.
+    pub fn set_patience(&mut self, patience: Option<Duration>) {
+        self.patience = patience;
+    }
+
+    pub async fn recv<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+        self.fill(HEAD_BYTES).await?;
+        let mut head = [0; HEAD_BYTES];
+        self.buffer.copy_to_slice(&mut head);
+        let (message_bytes, payload_bytes) = frame::decode_head(&head)?;
+        self.fill(message_bytes).await?;
+        let message = self.buffer.split_to(message_bytes);
+        let payload = self.read_bytes(payload_bytes).await?;
+        if message_bytes > KEPT_BUFFER_BYTES {
+            self.buffer = BytesMut::from(&self.buffer[..]);
+        }
+        frame::decode(&message, payload)
+    }
+
+    /// Fills `into` with raw bytes that follow a frame.
+    pub async fn read_raw(&mut self, into: &mut [u8]) -> Result<(), Error> {
+        let mut filled = self.buffer.len().min(into.len());
+        self.buffer.copy_to_slice(&mut into[..filled]);
+        while filled < into.len() {
+            filled += progress(self.patience, self.source.read(&mut into[filled..])).await?;
+        }
+        Ok(())
+    }
+
+    /// Reads that many raw bytes into a buffer of their own.
+    pub async fn read_bytes(&mut self, len: usize) -> Result<Bytes, Error> {
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(len).map_err(io::Error::other)?;
+        let buffered = self.buffer.len().min(len);
+        bytes.extend_from_slice(&self.buffer[..buffered]);
+        self.buffer.advance(buffered);
+        while bytes.len() < len {
+            let mut rest = (&mut self.source).take((len - bytes.len()) as u64);
+            progress(self.patience, rest.read_buf(&mut bytes)).await?;
+        }
+        Ok(bytes.into())
+    }
+
+    /// The next descriptor that came with the frames read so far.
+    pub fn take_descriptor(&mut self) -> Result<OwnedFd, Error> {
+        let next = self.descriptors.as_ref().and_then(|descriptors| descriptors.lock().pop_front());
+        next.ok_or_else(|| Error::Malformed("a descriptor is missing".into()))
+    }
+
+    /// Whether an idle link is still open, with nothing to read.
+    pub(crate) fn is_quiet(&mut self) -> bool {
+        let mut byte = [0];
+        let mut context = Context::from_waker(Waker::noop());
+        let read = Pin::new(&mut self.source).poll_read(&mut context, &mut ReadBuf::new(&mut byte));
+        self.buffer.is_empty() && read.is_pending()
+    }
+
+    async fn fill(&mut self, len: usize) -> Result<(), Error> {
+        while self.buffer.len() < len {
+            self.buffer.reserve((len - self.buffer.len()).clamp(READ_BYTES, KEPT_BUFFER_BYTES));
+            progress(self.patience, self.source.read_buf(&mut self.buffer)).await?;
+        }
+        Ok(())
+    }
+
+    async fn pour(&mut self, into: &mut Writer) -> Result<(), Error> {
+        into.write_raw(&self.buffer.split()).await?;
+        let mut source = tokio::io::BufReader::with_capacity(256 * 1024, &mut self.source);
+        tokio::io::copy_buf(&mut source, &mut into.sink).await?;
+        Ok(())
+    }
+}
+
+pub struct Writer {
+    sink: Box<dyn AsyncWrite + Send + Sync + Unpin>,
+    buffer: Vec<u8>,
+    descriptors: Option<Descriptors>,
+    patience: Option<Duration>,
+}
+
+impl Writer {
+    /// Makes a write fail once the other end has taken no byte for this long.
+    pub fn set_patience(&mut self, patience: Option<Duration>) {
+        self.patience = patience;
+    }
+
+    /// Sends one frame. After [`Error::Oversized`] nothing was sent, and the link is still good.
+    pub async fn send<T: Serialize + ?Sized>(&mut self, message: &T) -> Result<(), Error> {
+        let mut buffer = std::mem::take(&mut self.buffer);
+        buffer.clear();
+        let payloads = frame::encode_parts(message, &mut buffer)?;
+        self.write_raw(&buffer).await?;
+        if buffer.capacity() <= KEPT_BUFFER_BYTES {
+            self.buffer = buffer;
+        }
+        for payload in payloads {
+            self.write_raw(&payload).await?;
+        }
+        Ok(())
+    }
+
+    /// Sends `messages` as frames of `Vec<T>`, as few as the limits on a frame allow.
+    pub async fn send_all<T: Serialize>(&mut self, mut messages: &[T]) -> Result<(), Error> {
+        let mut count = 4096;
+        while !messages.is_empty() {
+            let (now, later) = messages.split_at(count.min(messages.len()));
+            match self.send(now).await {
+                Ok(()) => messages = later,
+                Err(Error::Oversized { .. }) if now.len() > 1 => count = now.len() / 2,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    pub fn passes_descriptors(&self) -> bool {
+        self.descriptors.is_some()
+    }
+
+    /// Sends one frame with up to [`MAX_DESCRIPTORS`] descriptors.
+    pub async fn send_with_descriptors<T: Serialize + ?Sized>(
+        &mut self,
+        message: &T,
+        descriptors: Vec<OwnedFd>,
+    ) -> Result<(), Error> {
+        match &self.descriptors {
+            Some(outgoing) => *outgoing.lock() = descriptors.into(),
+            None if descriptors.is_empty() => {}
+            None => return Err(io::Error::other("this transport passes no descriptors").into()),
+        }
+        self.send(message).await
+    }
+
+    /// Writes raw bytes after a frame that announced them.
+    pub async fn write_raw(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
+        while !bytes.is_empty() {
+            bytes = &bytes[progress(self.patience, self.sink.write(bytes)).await?..];
+        }
+        Ok(())
+    }
+}
+
+/// The count of bytes that one read or write moved, which is at least one.
+async fn progress(
+    patience: Option<Duration>,
+    io: impl Future<Output = io::Result<usize>>,
+) -> Result<usize, Error> {
+    let count = match patience {
+        Some(patience) => tokio::time::timeout(patience, io).await.map_err(|_| Error::Silent(patience))?,
+        None => io.await,
+    }?;
+    if count == 0 { Err(Error::Closed) } else { Ok(count) }
+}

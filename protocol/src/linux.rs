@@ -1,0 +1,171 @@
+//! What only Linux has: anonymous shared memory, and sockets with no file.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io,
+    ops::{Deref, DerefMut},
+    os::{
+        fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
+        unix::{
+            ffi::{OsStrExt, OsStringExt},
+            fs::FileExt,
+        },
+    },
+    path::{Path, PathBuf},
+};
+
+use memmap2::{MmapMut, MmapOptions};
+use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
+
+/// A file with no name that holds one value at a time. Nothing is left of it after `kill -9`.
+///
+/// Its owner may write or resize it only while it [is not leased](Self::is_leased).
+#[derive(Debug)]
+pub struct Segment(File);
+
+impl Segment {
+    /// An empty segment in memory. It grows as it is written.
+    pub fn create() -> io::Result<Self> {
+        Ok(memfd_create("whimbrel", MemfdFlags::CLOEXEC)?.into())
+    }
+
+    pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
+        self.0.write_all_at(bytes, offset)
+    }
+
+    pub fn resize(&self, size_bytes: u64) -> io::Result<()> {
+        self.0.set_len(size_bytes)
+    }
+
+    pub fn file(&self) -> &File {
+        &self.0
+    }
+
+    /// Lends the first `size_bytes` for reading.
+    pub fn lease(&self, size_bytes: u64) -> io::Result<Lease> {
+        // A lock belongs to one opening of a file, and a duplicate would share the owner's.
+        let file = File::open(format!("/proc/self/fd/{}", self.0.as_raw_fd()))?;
+        flock(&file, FlockOperation::LockShared)?;
+        Ok(Lease { file, size_bytes })
+    }
+
+    /// Whether any process still has a lease, or a mapping made from one.
+    pub fn is_leased(&self) -> bool {
+        flock(&self.0, FlockOperation::NonBlockingLockExclusive)
+            .and_then(|()| flock(&self.0, FlockOperation::Unlock))
+            .is_err()
+    }
+}
+
+impl From<OwnedFd> for Segment {
+    fn from(descriptor: OwnedFd) -> Self {
+        Self(descriptor.into())
+    }
+}
+
+/// A file on disk serves too, if it is open for reading and writing.
+impl From<File> for Segment {
+    fn from(file: File) -> Self {
+        Self(file)
+    }
+}
+
+impl AsFd for Segment {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A read-only claim on a value in a segment. The value stays as it is until every copy of the
+/// lease, and every mapping made from one, is gone.
+#[derive(Debug)]
+pub struct Lease {
+    file: File,
+    size_bytes: u64,
+}
+
+impl Lease {
+    /// A lease whose descriptor came over a socket.
+    pub fn received(descriptor: OwnedFd, size_bytes: u64) -> io::Result<Self> {
+        let file = File::from(descriptor);
+        if file.metadata()?.len() < size_bytes {
+            return Err(io::Error::other("a segment is shorter than the value that it should hold"));
+        }
+        Ok(Self { file, size_bytes })
+    }
+
+    pub fn size_bytes(&self) -> u64 {
+        self.size_bytes
+    }
+
+    pub fn file(&self) -> &File {
+        &self.file
+    }
+
+    pub fn try_clone(&self) -> io::Result<Self> {
+        Ok(Self { file: self.file.try_clone()?, size_bytes: self.size_bytes })
+    }
+
+    /// Maps the value privately. The mapping needs no descriptor, and keeps the claim by itself.
+    pub fn map(&self) -> io::Result<Mapping> {
+        let mut options = MmapOptions::new();
+        // SAFETY: the file is at least this long, and its owner neither writes nor shrinks it while
+        // the lease's lock is held, which the kernel does for as long as the mapping lasts.
+        unsafe { options.len(self.size_bytes as usize).no_reserve_swap().map_copy(&self.file) }.map(Mapping)
+    }
+}
+
+impl AsFd for Lease {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+}
+
+impl From<Lease> for OwnedFd {
+    fn from(lease: Lease) -> Self {
+        lease.file.into()
+    }
+}
+
+/// A value in page-aligned memory. Writes are seen by nobody else.
+#[derive(Debug)]
+pub struct Mapping(MmapMut);
+
+impl Mapping {
+    /// Zeroes, to receive a value into.
+    pub fn zeroed(size_bytes: usize) -> io::Result<Self> {
+        let memory = MmapMut::map_anon(size_bytes)?;
+        // Large pages fill several times faster. Where there are none, small ones do.
+        let _ = memory.advise(memmap2::Advice::HugePage);
+        Ok(Self(memory))
+    }
+}
+
+impl Deref for Mapping {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl DerefMut for Mapping {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        &mut self.0
+    }
+}
+
+impl AsRef<[u8]> for Mapping {
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
+/// The path to bind or dial: a leading `@` becomes the zero byte of the abstract namespace.
+pub(crate) fn socket_path(path: &Path) -> PathBuf {
+    match path.as_os_str().as_bytes() {
+        [b'@', name @ ..] => OsString::from_vec([&[0], name].concat()).into(),
+        _ => path.into(),
+    }
+}

@@ -1,0 +1,55 @@
+//! On a worker's own port: values in and out, and calls that are not tasks.
+//!
+//! A link carries one request at a time. While a worker prepares an answer it sends
+//! [`DataReply::Wait`] every second, so that silence means a broken link.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Failure;
+use crate::{Blob, TaskId, WorkerId};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DataRequest {
+    /// Answered with `Identity`. It opens every link, since another worker may have the port by now.
+    Identify,
+    /// Answered with `Values` frames that cover the tasks in order.
+    Get(Vec<TaskId>),
+    /// Stores scattered values. Answered with `Stored` or `Failed`.
+    Put(Vec<(TaskId, Body)>),
+    /// Runs in the main executor, outside any slot. Answered with `Returned` or `Failed`.
+    Call(Blob),
+}
+
+/// How one value travels.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Body {
+    Bytes(Blob),
+    /// That many raw bytes follow the frame, in the order of the frame's streams.
+    Stream {
+        size_bytes: u64,
+    },
+    /// A [`crate::Lease`] came with the frame, in the order of the frame's descriptors.
+    Shared {
+        size_bytes: u64,
+    },
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Fetched {
+    Value(Body),
+    Absent,
+    /// The value is there, but cannot become bytes. The failure goes to the one who asked.
+    Failed(Arc<Failure>),
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum DataReply {
+    Identity(WorkerId),
+    Wait,
+    Values(Vec<Fetched>),
+    Stored,
+    Returned(Blob),
+    Failed(Arc<Failure>),
+}

@@ -1,0 +1,55 @@
+//! `inproc://`: pipes in memory between parts of one process.
+
+use std::{collections::BTreeMap, io};
+
+use parking_lot::Mutex;
+use tokio::{
+    io::{DuplexStream, duplex},
+    sync::mpsc,
+};
+
+use super::Stream;
+use crate::Address;
+
+const PIPE_BYTES: usize = 1 << 20;
+
+static LISTENING: Mutex<BTreeMap<String, mpsc::Sender<Stream>>> = Mutex::new(BTreeMap::new());
+
+pub(super) async fn connect(name: &str) -> io::Result<Stream> {
+    let listener = LISTENING.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
+    // A pipe each way, so that dropping either half is seen at the other end.
+    let ((our_read, their_write), (our_write, their_read)) = (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
+    let stream = |read: DuplexStream, write: DuplexStream| {
+        let (local, peer) = (Address::Inproc(name.into()), Address::Inproc(name.into()));
+        Stream { read: Box::new(read), write: Box::new(write), descriptors: None, local, peer }
+    };
+    listener.send(stream(their_read, their_write)).await.map_err(|_| io::ErrorKind::ConnectionRefused)?;
+    Ok(stream(our_read, our_write))
+}
+
+pub(crate) struct Acceptor {
+    name: String,
+    streams: tokio::sync::Mutex<mpsc::Receiver<Stream>>,
+}
+
+impl Acceptor {
+    pub(super) fn bind(name: &str) -> io::Result<Self> {
+        let mut listening = LISTENING.lock();
+        if listening.contains_key(name) {
+            return Err(io::ErrorKind::AddrInUse.into());
+        }
+        let (sender, streams) = mpsc::channel(128);
+        listening.insert(name.into(), sender);
+        Ok(Self { name: name.into(), streams: streams.into() })
+    }
+
+    pub(super) async fn accept(&self) -> io::Result<Stream> {
+        self.streams.lock().await.recv().await.ok_or(io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl Drop for Acceptor {
+    fn drop(&mut self) {
+        LISTENING.lock().remove(&self.name);
+    }
+}

@@ -1,0 +1,1 @@
+//! The scheduler: state machine, server, journal and dashboard.
