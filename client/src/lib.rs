@@ -1,0 +1,50 @@
+//! Submits tasks to a Whimbrel cluster, and awaits their results.
+//!
+//! A [`Task`] names a function that the workers have registered. Submitting one returns a
+//! [`TaskFuture`] at once, which can be awaited, or passed to further tasks in place of its value.
+//! Values then go from worker to worker, and are freed when the last future is dropped.
+//!
+//! ```
+//! use whimbrel_client::Task;
+//! use whimbrel_cluster::LocalCluster;
+//!
+//! const ADD: Task<(i64, i64), i64> = Task::new("add");
+//!
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! let cluster = LocalCluster::builder().register(ADD, |(a, b)| Ok(a + b)).start().await?;
+//! let client = cluster.client().await?;
+//!
+//! let three = client.submit(ADD, (1, 2));
+//! assert_eq!(client.submit(ADD, (&three, 4)).await?, 7);
+//! # Ok(()) }
+//! ```
+//!
+//! [`Client::connect`] joins a cluster that is already running.
+
+mod arguments;
+mod client;
+mod completed;
+mod error;
+mod future;
+mod manage;
+mod options;
+#[doc(hidden)]
+pub mod raw;
+mod settings;
+mod value;
+
+pub use whimbrel_protocol::{
+    Key, Secret, Task,
+    message::{Failure, FailureKind, WorkerInfo},
+};
+
+pub use self::{
+    arguments::{Arg, Args},
+    client::Client,
+    completed::{AsCompleted, as_completed, progress, wait},
+    error::Error,
+    future::TaskFuture,
+    options::Submitter,
+    raw::Status,
+    settings::Settings,
+};

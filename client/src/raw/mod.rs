@@ -1,0 +1,35 @@
+//! The untyped core under the Rust and Python clients. It is no part of the public surface.
+//!
+//! Submitting is synchronous and works on any thread. The link runs on the tokio runtime that
+//! [`Core::connect`] was called on, and every other future here can be polled with no runtime.
+
+mod block;
+mod constants;
+mod core;
+mod events;
+mod fetch;
+mod fork;
+mod functions;
+mod hold;
+mod link;
+mod notices;
+mod outbox;
+mod requests;
+mod scatter;
+mod shared;
+mod submit;
+mod wait;
+
+pub use self::{
+    block::block_on,
+    constants::LARGE_ARGUMENT_BYTES,
+    core::Core,
+    events::Event,
+    fetch::{Value, fetch},
+    functions::FunctionHandle,
+    hold::{Hold, Status},
+    scatter::Scattered,
+    submit::{Naming, NewTask},
+    wait::{Completions, Until, Wait, wait},
+};
+pub use crate::{Error, Settings};
