@@ -24,7 +24,7 @@ use whimbrel_worker::process::{Endpoint, Order, Written, end_process_tree};
 use super::{
     held::{Bin, Held},
     interrupt::Target,
-    job, slot,
+    job, linux, slot,
 };
 use crate::{codec, runtime::Origin};
 
@@ -60,7 +60,7 @@ impl Link {
             other => other?,
         };
         if owns_process {
-            buffer_c_output_by_line();
+            linux::buffer_c_output_by_line();
         }
         let (bin, targets, spare_threads) = Default::default();
         Ok(Self { endpoint, bin, origin: Origin::here(), targets, spare_threads, orders: Mutex::new(orders) })
@@ -168,15 +168,6 @@ impl Link {
             py.detach(|| self.endpoint.answer(request, answer));
         }
     }
-}
-
-/// Native code's prints then appear as Python's do, and no kill loses them.
-fn buffer_c_output_by_line() {
-    unsafe extern "C" {
-        static stdout: *mut libc::FILE;
-    }
-    // SAFETY: `stdout` is the C library's own stream, and with no buffer given it keeps its own.
-    unsafe { libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IOLBF, 0) };
 }
 
 /// Ends this process and all that it started, without waiting for any thread.

@@ -7,6 +7,7 @@ mod held;
 mod interrupt;
 mod job;
 mod link;
+mod linux;
 mod slot;
 
 use std::{
@@ -63,6 +64,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("Interrupted", module.py().get_type::<interrupt::Interrupted>())?;
     module.add_function(wrap_pyfunction!(interrupt::make_sleep_interruptible, module)?)?;
     module.add_function(wrap_pyfunction!(link::exit_executor, module)?)?;
+    module.add_function(wrap_pyfunction!(linux::run_past_exit, module)?)?;
     module.add_function(wrap_pyfunction!(slot::current_task_key, module)?)?;
     module.add_function(wrap_pyfunction!(slot::secede, module)?)?;
     module.add_function(wrap_pyfunction!(slot::rejoin, module)?)

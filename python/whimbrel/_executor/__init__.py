@@ -65,4 +65,4 @@ def start_threads(control: int) -> None:
     except EOFError:
         return
     executor = Executor(link, [], owns_process=False)
-    threading.Thread(target=executor.serve, name="whimbrel-orders", daemon=True).start()
+    executor.start_thread("orders", executor.serve)

@@ -17,7 +17,9 @@ if TYPE_CHECKING:
 
 
 class Executor:
-    def __init__(self, link: _core.ExecutorLink, flushes: list[Callable[[], None]], owns_process: bool) -> None:
+    def __init__(
+        self, link: _core.ExecutorLink, flushes: list[Callable[[], None]], owns_process: bool
+    ) -> None:
         self.link = link
         self.worker = worker.TaskWorker(self)
         self._flushes = flushes
@@ -39,7 +41,7 @@ class Executor:
                 self._loop.stop()
 
     def add_slot_thread(self) -> None:
-        self._start("slot", self._run_slot)
+        self.start_thread("slot", self._run_slot)
 
     @property
     def loop(self) -> EventLoop:
@@ -48,7 +50,7 @@ class Executor:
         with self._loop_lock:
             if self._loop is None:
                 loop = EventLoop()
-                self._start("loop", loop.run)
+                self.start_thread("loop", loop.run)
                 self._loop = loop
         return self._loop
 
@@ -65,12 +67,14 @@ class Executor:
         if self._owns_process:
             _core.exit_executor(1)
 
-    def _start(self, name: str, target: Callable[..., None], *args: object) -> None:
+    def start_thread(self, name: str, target: Callable[..., object], *args: object) -> None:
         def run() -> None:
             worker.bind_thread(self.worker)
             target(*args)
 
-        threading.Thread(target=run, name=f"whimbrel-{name}", daemon=True).start()
+        threading.Thread(
+            target=_core.run_past_exit, args=(run,), name=f"whimbrel-{name}", daemon=True
+        ).start()
 
     def _run_slot(self) -> None:
         try:
@@ -82,7 +86,7 @@ class Executor:
         return self.loop.complete(coroutine)
 
     def _on_call(self, request: int, payload: bytes) -> None:
-        self._start("call", self._answer_call, request, payload)
+        self.start_thread("call", self._answer_call, request, payload)
 
     def _answer_call(self, request: int, payload: bytes) -> None:
         try:
@@ -97,7 +101,7 @@ class Executor:
             self.link.fail(request, error)
 
     def _on_serialise(self, request: int, resident: object) -> None:
-        self._start("serialise", self._serialise, request, resident)
+        self.start_thread("serialise", self._serialise, request, resident)
 
     def _serialise(self, request: int, resident: object) -> None:
         try:

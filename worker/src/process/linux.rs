@@ -86,6 +86,9 @@ fn kill_descendants(root: u32) {
 
 /// Kills what a dead executor left: all in its session, and all that inherited its marker.
 pub(super) fn kill_strays(session: u32, born: u64, marker: &str) {
+    if let Some(group) = to_pid(session) {
+        let _ = process::kill_process_group(group, Signal::KILL);
+    }
     let marked = |pid| {
         let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(marker.as_bytes()))
@@ -99,6 +102,10 @@ pub(super) fn kill_strays(session: u32, born: u64, marker: &str) {
 
 /// Kills what `find` finds until it finds nothing new, since any of them may have been forking.
 fn sweep(find: impl Fn() -> Vec<u32>) {
+    // The numbers in another namespace's `/proc` would name other processes here.
+    if !fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string()) {
+        return;
+    }
     let (mut killed, start) = (HashSet::new(), Instant::now());
     while start.elapsed() < SWEEP_LIMIT {
         let fresh: Vec<_> = find().into_iter().filter(|&pid| killed.insert(pid)).collect();

@@ -149,7 +149,7 @@ impl Inbox {
     }
 
     pub(super) fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        self.frames.next()
+        self.frames.next(u64::MAX)
     }
 
     pub(super) fn descriptor(&mut self) -> io::Result<OwnedFd> {

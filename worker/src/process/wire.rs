@@ -15,8 +15,8 @@ use whimbrel_protocol::{
 use crate::executor::Setup;
 
 const LENGTH_BYTES: usize = 8;
-/// MessagePack cannot carry more in one blob.
-const MAX_FRAME_BYTES: u64 = u32::MAX as u64;
+/// No report holds more than one large blob, and MessagePack has none larger.
+pub(super) const MAX_REPORT_BYTES: u64 = u32::MAX as u64;
 /// A buffer that one large message has grown is given back down to this.
 pub(super) const KEPT_BUFFER_BYTES: usize = 1 << 20;
 
@@ -153,10 +153,10 @@ pub(super) struct Frames {
 }
 
 impl Frames {
-    pub(super) fn next<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
+    pub(super) fn next<T: DeserializeOwned>(&mut self, limit_bytes: u64) -> io::Result<Option<T>> {
         if let Some((length, rest)) = self.bytes[self.start..].split_first_chunk() {
             let length = u64::from_le_bytes(*length);
-            if length > MAX_FRAME_BYTES {
+            if length > limit_bytes {
                 return Err(io::Error::other(format!("a message of {length} bytes is too long")));
             }
             if let Some(frame) = rest.get(..length as usize) {

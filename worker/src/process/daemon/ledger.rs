@@ -16,7 +16,7 @@ use crate::{
     process::{
         region::Region,
         socket::Outbox,
-        wire::{Control, Frames, Made, Report, Sent, SentInput, Work},
+        wire::{Control, Frames, MAX_REPORT_BYTES, Made, Report, Sent, SentInput, Work},
     },
 };
 
@@ -163,7 +163,7 @@ impl Ledger {
             return Ok(());
         }
         news.any = true;
-        while let Some(report) = self.reports.next()? {
+        while let Some(report) = self.reports.next(MAX_REPORT_BYTES)? {
             let event = self.hear(report, news)?;
             news.events.extend(event);
         }

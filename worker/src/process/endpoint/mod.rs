@@ -192,8 +192,11 @@ impl<T> Endpoint<T> {
 
     /// Wakes a thread for a free slot, if there is a job for it or nobody reads the socket.
     fn rouse(&self, slots: &Slots<T>) {
-        let queued = !slots.queue.ready.is_empty();
-        if slots.has_room() && (queued || !slots.reading) && !self.idle.notify_one() && slots.reading {
+        if !slots.has_room() || (slots.reading && slots.queue.ready.is_empty()) {
+            return;
+        }
+        let woke_one = self.idle.notify_one();
+        if !woke_one && slots.reading {
             linux::ring(&self.nudge);
         }
     }
