@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from whimbrel._client import Client
     from whimbrel._options import Duration
 
-# At exit, a scheduler that does not answer is waited for this long.
+# At exit, a scheduler that does not answer is waited for this long, unless tasks must still reach it.
 _EXIT_PATIENCE_S = 1.0
 
 # The client of the innermost `as_current` block.
@@ -87,9 +87,9 @@ def _spellings(address: str, resolve: bool) -> set[str]:
 @atexit.register
 def _close_all() -> None:
     # Saying goodbye frees their results at once, and not after the scheduler's grace period.
-    for closing in [client._connection.close() for client in open_clients]:
+    for client, closing in [(client, client._connection.close()) for client in open_clients]:
         with contextlib.suppress(TimeoutError):
-            closing.wait(_EXIT_PATIENCE_S)
+            closing.wait(client._timeout if client._leaves_tasks else _EXIT_PATIENCE_S)
 
 
 def _forget_parents_clients() -> None:

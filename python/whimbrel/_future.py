@@ -150,7 +150,7 @@ class Future(_core.Future, Generic[T]):
     # optional and its layout differs from ours, but `isinstance` also believes `__class__`.
 
     @property  # type: ignore[misc]
-    def __class__(self) -> builtins.type:  # type: ignore[override]
+    def __class__(self) -> builtins.type:
         task_ref = getattr(sys.modules.get("dask._task_spec"), "TaskRef", None)
         return builtins.type(self) if task_ref is None else _disguise(task_ref)
 
@@ -193,7 +193,7 @@ def futures_of(o: object, client: Client | None = None) -> list[Future[Any]]:
 
 def _parts(item: Any) -> list[Any]:
     if isinstance(item, list | tuple | set | frozenset | type({}.values()) | type({}.keys())):
-        return list(item)  # type: ignore[arg-type]
+        return list(item)
     if isinstance(item, dict):
         return list(item.values())
     if (spec := sys.modules.get("dask._task_spec")) is None or isinstance(item, type):

@@ -58,6 +58,7 @@ def fire_and_forget(obj: Any) -> None:
     for future in futures_of(obj):
         by_client.setdefault(future.client, []).append(future)
     for client, futures in by_client.items():
+        client._leaves_tasks = True
         client._connection.keep(futures)
 
 

@@ -11,14 +11,14 @@ use super::{Future, key::from_key};
 use crate::codec;
 
 /// What waiting for `future` raises.
-pub(crate) fn raise_failure(py: Python<'_>, failure: &Failure, future: Option<&Bound<'_, Future>>) -> PyErr {
+pub(crate) fn raise_failure<'py>(py: Python<'py>, failure: &Failure, future: Option<&Bound<'py, Future>>) -> PyErr {
     exception(py, failure, future).map_or_else(|error| error, PyErr::from_value)
 }
 
 pub(crate) fn exception<'py>(
     py: Python<'py>,
     failure: &Failure,
-    future: Option<&Bound<'_, Future>>,
+    future: Option<&Bound<'py, Future>>,
 ) -> PyResult<Bound<'py, PyAny>> {
     if failure.kind == FailureKind::Raised {
         return Ok(codec::decode_exception(py, failure));

@@ -30,6 +30,8 @@ class Base:
     _connection: _core.Connection = _NotStarted()  # type: ignore[assignment]
     _asynchronous = False
     _timeout: float
+    # Whether some of its tasks are to outlive it.
+    _leaves_tasks = False
     # Where the client's methods are awaited: the user's loop, or one that `sync` started.
     _loop: AbstractEventLoop | None = None
 

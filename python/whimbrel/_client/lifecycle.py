@@ -69,7 +69,7 @@ class Lifecycle(Base):
 
         self.cluster: Any = address if is_cluster else None
         self.scheduler_file = scheduler_file
-        # Values always come straight from workers where those can be reached, and through the scheduler if not.
+        # Values come straight from workers that can be reached, and otherwise through the scheduler.
         self.direct_to_workers = direct_to_workers
         self._address: str | None = None if is_cluster else address
         self._cluster_options = kwargs if address is None and scheduler_file is None else None

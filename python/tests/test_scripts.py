@@ -1,0 +1,141 @@
+"""Scripts as users write them, each in a process of its own. ``run_script`` requires a silent stderr."""
+
+import signal
+
+import pytest
+from conftest import is_alive, wait_until
+
+
+def test_a_script_needs_no_main_guard_and_may_define_classes(run_script, tmp_path):
+    (tmp_path / "beside.py").write_text("def double(x):\n    return 2 * x\n")
+    output = run_script("""
+        import dataclasses
+        import beside
+        from whimbrel import Client
+
+        print("started")
+
+        @dataclasses.dataclass
+        class Point:
+            x: int
+
+        class Refused(Exception):
+            pass
+
+        def move(point):
+            print("moving", point.x)
+            if point.x < 0:
+                raise Refused(point.x)
+            return Point(beside.double(point.x))
+
+        client = Client(n_workers=2, dashboard_address=None)
+        assert client.submit(move, client.submit(move, Point(1))).result() == Point(4)
+        assert client.submit(beside.double, 4).result() == 8
+        assert type(client.submit(move, Point(-1)).exception()) is Refused
+    """)
+    assert sorted(output.stdout.splitlines()) == ["moving -1", "moving 1", "moving 2", "started"]
+
+
+def test_a_script_that_never_closes_leaves_nothing_running(run_script):
+    output = run_script("""
+        import asyncio, os, time
+        from whimbrel import Client
+
+        client = Client(n_workers=2, threads_per_worker=1, dashboard_address=None)
+        print(*client.run(os.getpid).values())
+        client.sync(asyncio.sleep, 0)
+        futures = client.map(time.sleep, [600] * 4, pure=False)
+        futures[0].add_done_callback(lambda future: future.result())
+    """)
+    pids = [int(pid) for pid in output.stdout.split()]
+    assert len(pids) == 2
+    wait_until(lambda: not any(map(is_alive, pids)))
+
+
+def test_an_asynchronous_script_need_not_close_either(run_script):
+    output = run_script("""
+        import asyncio
+        from whimbrel import Client
+
+        async def main():
+            client = await Client(n_workers=1, dashboard_address=None, asynchronous=True)
+            print(await client.submit(abs, -3))
+
+        asyncio.run(main())
+    """)
+    assert output.stdout == "3\n"
+
+
+def test_the_client_imports_nothing_heavy(run_script, cluster):
+    source = """
+        import sys
+        from whimbrel import Client
+
+        with Client(sys.argv[1]) as client:
+            assert client.gather(client.map(abs, [-1])) == [1]
+        heavy = {"asyncio", "concurrent.futures", "dask", "inspect", "logging", "numpy"}
+        print(*heavy.intersection(sys.modules))
+    """
+    assert run_script(source, cluster.scheduler_address).stdout.split() == []
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        "stuck.result()",
+        "stuck.exception()",
+        "client.gather([stuck])",
+        "whimbrel.wait([stuck])",
+        "next(whimbrel.as_completed([stuck]))",
+        "client.wait_for_workers(99)",
+        "client.scatter(1, workers='nobody', timeout=None)",
+        "client.sync(lambda: stuck.result())",
+        "whimbrel.Client(scheduler_file='absent.json', timeout='1h')",
+    ],
+)
+def test_ctrl_c_interrupts_any_wait(start_script, cluster, call):
+    source = f"""
+        import sys, threading, time
+        import whimbrel
+
+        client = whimbrel.Client(sys.argv[1])
+        stuck = client.submit(abs, 1, resources={{"absent": 1}}, pure=False)
+
+        def announce():
+            while sys._current_frames()[threading.main_thread().ident].f_code.co_name not in waits:
+                time.sleep(0.01)
+            print("waiting", flush=True)
+
+        waits = {{"result", "gather", "run_blocking", "wait"}}
+        try:
+            threading.Thread(target=announce).start()
+            {call}
+        except KeyboardInterrupt:
+            print(client.submit(abs, -1).result())
+    """
+    script = start_script(source, cluster.scheduler_address)
+    assert script.stdout.readline() == "waiting\n"
+    script.send_signal(signal.SIGINT)
+    assert (*script.communicate(), script.returncode) == ("1\n", "", 0)
+
+
+def test_a_forked_child_cannot_harm_its_parents_client(run_script):
+    output = run_script("""
+        import os, sys, warnings
+        import whimbrel
+
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with whimbrel.Client(n_workers=1, dashboard_address=None) as client:
+            kept = client.scatter(bytes(100_000))
+            if os.fork() == 0:
+                try:
+                    client.submit(abs, -1)
+                except whimbrel.ClosedClientError as error:
+                    print("fork" in str(error))
+                with whimbrel.Client(client.scheduler.address) as own:
+                    print(own.submit(abs, -2).result())
+                del kept
+                sys.exit(0)
+            print(os.waitstatus_to_exitcode(os.wait()[1]), client.submit(len, kept).result())
+    """)
+    assert output.stdout.splitlines() == ["True", "2", "0 100000"]
