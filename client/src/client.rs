@@ -87,8 +87,9 @@ impl Client {
     /// const SUM: Task<(Vec<i64>,), i64> = Task::new("sum");
     ///
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = whimbrel_cluster::LocalCluster::builder().register(SQUARE, |(x,)| Ok(x * x))
-    /// #     .register(SUM, |(all,)| Ok(all.iter().sum())).start().await?;
+    /// # let tasks = whimbrel_worker::Registry::new().register(SQUARE, |(x,)| Ok(x * x))
+    /// #     .register(SUM, |(all,)| Ok(all.iter().sum()));
+    /// # let cluster = whimbrel_cluster::LocalCluster::builder(tasks).secret(whimbrel_client::Secret::new("example")).start().await?;
     /// # let client = cluster.client().await?;
     /// let squares = client.map(SQUARE, 1..=4);
     /// assert_eq!(client.submit(SUM, (&squares,)).await?, 30);
@@ -157,7 +158,8 @@ impl Client {
     /// const PICK: Task<(Vec<String>, usize), String> = Task::new("pick");
     ///
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = whimbrel_cluster::LocalCluster::builder().register(PICK, |(all, at)| Ok(all[at].clone())).start().await?;
+    /// # let tasks = whimbrel_worker::Registry::new().register(PICK, |(all, at)| Ok(all[at].clone()));
+    /// # let cluster = whimbrel_cluster::LocalCluster::builder(tasks).secret(whimbrel_client::Secret::new("example")).start().await?;
     /// # let client = cluster.client().await?;
     /// let birds = client.scatter(&vec!["curlew".to_owned(), "godwit".to_owned()]).await?;
     /// assert_eq!(client.submit(PICK, (&birds, 1)).await?, "godwit");

@@ -31,7 +31,8 @@ pub struct AsCompleted<T> {
 /// # use whimbrel_client::{Task, as_completed};
 /// # const HALVE: Task<(u32,), u32> = Task::new("halve");
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let cluster = whimbrel_cluster::LocalCluster::builder().register(HALVE, |(x,)| Ok(x / 2)).start().await?;
+/// # let tasks = whimbrel_worker::Registry::new().register(HALVE, |(x,)| Ok(x / 2));
+/// # let cluster = whimbrel_cluster::LocalCluster::builder(tasks).secret(whimbrel_client::Secret::new("example")).start().await?;
 /// # let client = cluster.client().await?;
 /// let mut running = as_completed(client.map(HALVE, [8, 32]));
 /// let mut steps = 0;

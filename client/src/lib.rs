@@ -7,11 +7,15 @@
 //! ```
 //! use whimbrel_client::Task;
 //! use whimbrel_cluster::LocalCluster;
+//! use whimbrel_worker::Registry;
 //!
 //! const ADD: Task<(i64, i64), i64> = Task::new("add");
 //!
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-//! let cluster = LocalCluster::builder().register(ADD, |(a, b)| Ok(a + b)).start().await?;
+//! let tasks = Registry::new().register(ADD, |(a, b)| Ok(a + b));
+//! let cluster = LocalCluster::builder(tasks).workers(2)
+//! #   .secret(whimbrel_client::Secret::new("example"))
+//!     .start().await?;
 //! let client = cluster.client().await?;
 //!
 //! let three = client.submit(ADD, (1, 2));

@@ -11,7 +11,8 @@ impl Client {
     /// # use whimbrel_client::Task;
     /// # const TRAIN: Task<(), ()> = Task::new("train");
     /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    /// # let cluster = whimbrel_cluster::LocalCluster::builder().register(TRAIN, |()| Ok(())).start().await?;
+    /// # let tasks = whimbrel_worker::Registry::new().register(TRAIN, |()| Ok(()));
+    /// # let cluster = whimbrel_cluster::LocalCluster::builder(tasks).secret(whimbrel_client::Secret::new("example")).start().await?;
     /// # let client = cluster.client().await?;
     /// let stuck = client.options().resource("licence", 1.0).submit(TRAIN, ());
     /// assert!(client.why(&stuck).await?.contains("licence"));

@@ -25,7 +25,8 @@ const MAP_CHUNK: usize = 1024;
 /// # use whimbrel_client::Task;
 /// # const SQUARE: Task<(i64,), i64> = Task::new("square");
 /// # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
-/// # let cluster = whimbrel_cluster::LocalCluster::builder().register(SQUARE, |(x,)| Ok(x * x)).start().await?;
+/// # let tasks = whimbrel_worker::Registry::new().register(SQUARE, |(x,)| Ok(x * x));
+/// # let cluster = whimbrel_cluster::LocalCluster::builder(tasks).secret(whimbrel_client::Secret::new("example")).start().await?;
 /// # let client = cluster.client().await?;
 /// let urgent = client.options().priority(10).retries(2).time_limit(Duration::from_secs(30));
 /// assert_eq!(urgent.submit(SQUARE, (7,)).await?, 49);

@@ -169,10 +169,13 @@ impl Keeper {
         shared.end(&reason);
     }
 
-    /// Ends once the client is closing, and the work that is to outlive it is safe.
+    /// Ends once the client is closing, and the work that is to outlive it is safe or given up.
     async fn may_leave(&self) {
         self.0.closing.cancelled().await;
-        self.0.until(|shared| shared.state.lock().kept_work_is_safe()).await;
+        let safe = self.0.until(|shared| shared.state.lock().kept_work_is_safe());
+        if timeout(self.0.settings.reconnect_timeout.max(FAREWELL), safe).await.is_err() {
+            tracing::warn!("the scheduler did not confirm the tasks that were to outlive this client");
+        }
     }
 
     async fn stay_linked(&self, mut opened: Opened) -> String {

@@ -45,7 +45,7 @@ impl Core {
             let function = last.get_or_insert_with(|| {
                 self.define(Function::new(Runtime::Scattered, name, Blob::default(), Blob::default()))
             });
-            (shared.submit_placeholder(function, &options, naming.into_spec(function, &value, &[])), value)
+            (shared.submit_placeholder(function, &options, naming, &value), value)
         };
         let mut placed: Vec<_> = values.into_iter().map(&mut submit).collect();
         let holds: Vec<_> = placed.iter().map(|(hold, _)| hold.clone()).collect();

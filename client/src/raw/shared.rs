@@ -74,6 +74,8 @@ pub(super) struct State {
 pub(super) struct Keyed {
     pub(super) id: HoldId,
     pub(super) hold: Weak<Held>,
+    /// For a given key, the hash of what it was given to.
+    pub(super) content: Option<Digest>,
     /// [`State::cancels`] when the hold was made.
     pub(super) cancels: u64,
 }
@@ -231,8 +233,11 @@ impl Shared {
 
     pub(super) fn keep(&self, holds: &[Hold]) {
         let Ok(mut state) = self.open() else { return };
-        state.outbox.push_for_each(&live_ids(holds), Op::Keep);
-        state.last_keep = state.outbox.newest();
+        let ids = live_ids(holds);
+        if !ids.is_empty() {
+            state.outbox.push_for_each(&ids, Op::Keep);
+            state.last_keep = state.outbox.newest();
+        }
         self.send(state);
     }
 

@@ -5,11 +5,11 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     Blob, Digest, Key, KeySpec, TaskId, frame,
-    message::{Failure, FailureKind, Op, Options, Row},
+    message::{Failure, FailureKind, Op, Options, Row, Runtime},
 };
 
 use super::{
-    Core, FunctionHandle, Hold,
+    Core, Event, FunctionHandle, Hold, Status,
     hold::Origin,
     outbox::{Borrowed, ID_BYTES, OVERHEAD_BYTES},
     shared::{Keyed, Shared, State, cancellation},
@@ -44,6 +44,8 @@ pub struct NewTask {
 struct Prepared {
     key: KeySpec,
     shared_key: Option<Digest>,
+    /// For a given key, the hash of what it is given to.
+    content: Option<Digest>,
     arguments: Blob,
     inputs: SmallVec<[Hold; 2]>,
     watched: bool,
@@ -88,10 +90,14 @@ impl Core {
         self.shared().attach(key, None)
     }
 
-    /// This client's hold on a pure, named or attached task.
+    /// This client's hold on a pure, named or attached task, unless a cancel may be about to end it.
     pub fn lookup(&self, key: &Key) -> Option<Hold> {
         let digest = key.digest();
-        self.shared().open().ok()?.keyed.get(&digest)?.hold.upgrade().map(Hold)
+        let state = self.shared().open().ok()?;
+        let keyed = state.keyed.get(&digest)?;
+        let (hold, in_doubt) = (Hold(keyed.hold.upgrade()?), keyed.cancels != state.cancels);
+        drop(state);
+        (!in_doubt || hold.status() == Status::Finished).then_some(hold)
     }
 }
 
@@ -108,16 +114,15 @@ impl Shared {
         self.add_one(function, options, self.prepare(function, task))
     }
 
-    /// Submits a task whose value the client will supply, and whose key is already worked out.
+    /// Submits a task whose value the client will supply.
     pub(super) fn submit_placeholder(
         &self,
         function: &FunctionHandle,
         options: &Arc<Options>,
-        key: KeySpec,
+        naming: Naming,
+        value: &[u8],
     ) -> Hold {
-        let (arguments, inputs) = Default::default();
-        let shared_key = self.shared_key(function, &key);
-        self.add_one(function, options, Prepared { key, shared_key, arguments, inputs, watched: true })
+        self.add_one(function, options, self.name(function, naming, value, SmallVec::new(), true))
     }
 
     fn add_one(&self, function: &FunctionHandle, options: &Arc<Options>, task: Prepared) -> Hold {
@@ -126,8 +131,55 @@ impl Shared {
         added.expect("each task gets a hold")
     }
 
-    fn shared_key(&self, function: &FunctionHandle, key: &KeySpec) -> Option<Digest> {
-        (!matches!(key, KeySpec::Unique)).then(|| key.digest(function.name(), self.cluster, TaskId(0)))
+    /// Works out a task's key, and leaves its arguments empty.
+    fn name(
+        &self,
+        function: &FunctionHandle,
+        naming: Naming,
+        arguments: &[u8],
+        inputs: SmallVec<[Hold; 2]>,
+        watched: bool,
+    ) -> Prepared {
+        let token = || {
+            let call = function.digest().then(Digest::of(arguments));
+            inputs.iter().fold(call, |token, input| token.then(input.key_digest()))
+        };
+        let (key, content) = match naming {
+            Naming::Unique => (KeySpec::Unique, None),
+            Naming::Pure => (KeySpec::Token(token()), None),
+            Naming::Given(key) => (KeySpec::Given(key), watched.then(token)),
+        };
+        let shared_key =
+            (key != KeySpec::Unique).then(|| key.digest(function.name(), self.cluster, TaskId(0)));
+        Prepared { key, shared_key, content, arguments: Blob::default(), inputs, watched }
+    }
+
+    /// Objects to a key that this client holds for something else.
+    fn check_reuse(
+        &self,
+        state: &State,
+        function: &FunctionHandle,
+        task: &Prepared,
+    ) -> Result<(), Arc<Failure>> {
+        let (KeySpec::Given(key), Some(digest), Some(content)) = (&task.key, task.shared_key, task.content)
+        else {
+            return Ok(());
+        };
+        let held =
+            state.keyed.get(&digest).filter(|keyed| keyed.cancels == state.cancels || task.inputs.is_empty());
+        if held.and_then(|keyed| keyed.content).is_none_or(|first| first == content) {
+            return Ok(());
+        }
+        if function.0.function.runtime == Runtime::Scattered {
+            let message =
+                format!("the key {key} is still held for another value\nhint: release its future first");
+            return Err(Failure::shared(FailureKind::Refused, message));
+        }
+        let warning = format!(
+            "the key {key} was given to a different task while its first is still held; the first is used"
+        );
+        self.events.push(Event::Warning(warning));
+        Ok(())
     }
 
     fn prepare(self: &Arc<Self>, function: &FunctionHandle, task: NewTask) -> Prepared {
@@ -135,8 +187,8 @@ impl Shared {
         for input in inputs.iter_mut().filter(|input| !Arc::ptr_eq(input.shared(), self)) {
             *input = self.adopt(input);
         }
-        let key = naming.into_spec(function, &arguments, &inputs);
-        Prepared { shared_key: self.shared_key(function, &key), key, arguments, inputs, watched }
+        let named = self.name(function, naming, &arguments, inputs, watched);
+        Prepared { arguments, ..named }
     }
 
     /// The tasks are only borrowed, because their inputs must not be dropped under the lock.
@@ -171,6 +223,7 @@ impl Shared {
         if let Some(ended) = task.inputs.iter().find(|input| !input.is_live()) {
             return Err(ended.failure().unwrap_or_else(|| cancellation(ended)));
         }
+        self.check_reuse(state, function, task)?;
         if let Some(hold) =
             task.shared_key.and_then(|key| state.share(key, !task.inputs.is_empty(), task.watched))
         {
@@ -182,7 +235,7 @@ impl Shared {
             return Err(too_large("the arguments of", function.name(), bytes));
         }
         let hold = Hold::new(self.next_hold(), task.key.clone(), &function.0.origin);
-        state.register(&hold, task.shared_key, task.watched);
+        state.register(&hold, task.shared_key, task.content, task.watched);
         let row = Row {
             hold: hold.id(),
             key: std::mem::replace(&mut task.key, KeySpec::Unique),
@@ -234,7 +287,7 @@ impl Shared {
         };
         let hold = state.share(digest, true, true).unwrap_or_else(|| {
             let hold = Hold::new(self.next_hold(), spec, &origin);
-            state.register(&hold, Some(digest), true);
+            state.register(&hold, Some(digest), None, true);
             if borrowed.is_some() {
                 // Batches then only ever wait for older ones, so two clients cannot wait for each other.
                 state.outbox.cut();
@@ -266,26 +319,15 @@ impl State {
         Some(hold)
     }
 
-    fn register(&mut self, hold: &Hold, key: Option<Digest>, watched: bool) {
+    fn register(&mut self, hold: &Hold, key: Option<Digest>, content: Option<Digest>, watched: bool) {
         if let Some(key) = key {
-            self.keyed
-                .insert(key, Keyed { id: hold.id(), hold: Arc::downgrade(&hold.0), cancels: self.cancels });
+            self.keyed.insert(
+                key,
+                Keyed { id: hold.id(), hold: Arc::downgrade(&hold.0), content, cancels: self.cancels },
+            );
         }
         if watched {
             self.watch(hold);
-        }
-    }
-}
-
-impl Naming {
-    pub(super) fn into_spec(self, function: &FunctionHandle, arguments: &[u8], inputs: &[Hold]) -> KeySpec {
-        match self {
-            Self::Unique => KeySpec::Unique,
-            Self::Given(key) => KeySpec::Given(key),
-            Self::Pure => {
-                let call = function.digest().then(Digest::of(arguments));
-                KeySpec::Token(inputs.iter().fold(call, |token, input| token.then(input.key_digest())))
-            }
         }
     }
 }
