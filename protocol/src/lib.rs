@@ -26,7 +26,7 @@ pub use self::{
     ids::*,
     key::{Key, KeySpec},
     link::{Incoming, Link, Listener, MAX_DESCRIPTORS, Reader, Writer},
-    linux::{Lease, Mapping, Segment},
+    linux::{Lease, Mapping, Segment, raise_descriptor_limit},
     scheduler_file::SchedulerFile,
     secret::Secret,
     task_handle::Task,

@@ -16,7 +16,10 @@ use std::{
 };
 
 use memmap2::{MmapMut, MmapOptions};
-use rustix::fs::{FlockOperation, MemfdFlags, flock, memfd_create};
+use rustix::{
+    fs::{FlockOperation, MemfdFlags, flock, memfd_create},
+    process::{Resource, Rlimit, getrlimit, setrlimit},
+};
 
 /// A file with no name that holds one value at a time. Nothing is left of it after `kill -9`.
 ///
@@ -160,6 +163,15 @@ impl AsRef<[u8]> for Mapping {
     fn as_ref(&self) -> &[u8] {
         self
     }
+}
+
+/// Raises this process's limit on open descriptors as far as it may, and returns the limit.
+pub fn raise_descriptor_limit() -> u64 {
+    let limit = getrlimit(Resource::Nofile);
+    // An unlimited hard limit cannot be taken up whole.
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(1 << 20).max(limit.current.unwrap_or(u64::MAX));
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), ..limit });
+    getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX)
 }
 
 /// The path to bind or dial: a leading `@` becomes the zero byte of the abstract namespace.

@@ -1,1 +1,25 @@
-//! The scheduler: state machine, server, journal and dashboard.
+//! The scheduler: the one process that knows every task, and decides where each runs.
+//!
+//! ```
+//! # use whimbrel_protocol::{Address, Secret};
+//! # use whimbrel_scheduler::{Config, Scheduler};
+//! # #[tokio::main] async fn main() -> Result<(), whimbrel_scheduler::Error> {
+//! let scheduler = Scheduler::start(Config::new(Address::tcp("127.0.0.1", 0), Secret::new("ours"))).await?;
+//! assert_eq!(scheduler.address().host(), Some("127.0.0.1"));
+//! scheduler.close().await;
+//! # Ok(()) }
+//! ```
+
+mod args;
+mod config;
+mod dashboard;
+mod driver;
+mod error;
+#[doc(hidden)]
+pub mod journal;
+mod links;
+#[doc(hidden)]
+pub mod machine;
+mod server;
+
+pub use self::{args::Args, config::Config, error::Error, server::Scheduler};

@@ -1,0 +1,59 @@
+//! How a scheduler is set up.
+
+use std::{path::PathBuf, time::Duration};
+
+use whimbrel_protocol::{Address, Secret};
+
+use crate::machine::Settings;
+
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    pub address: Address,
+    pub secret: Secret,
+    /// `host:port`, `:port` or `port`; with no host, loopback. By default there is no dashboard.
+    pub dashboard_address: Option<String>,
+    /// Where to keep the journal that lets a scheduler carry on after `kill -9`.
+    pub state_dir: Option<PathBuf>,
+    /// Where to write the address for workers and clients.
+    pub scheduler_file: Option<PathBuf>,
+    /// How often a task may crash its executor or worker and still be tried again. The default is 3.
+    pub allowed_failures: u32,
+    /// How long a worker may be silent before its work is redone. The default is 30 seconds.
+    pub worker_timeout: Duration,
+    /// How long a client may be away before its tasks are released. The default is 60 seconds.
+    pub client_timeout: Duration,
+    /// End the cluster once no task has been under way for this long. By default it never ends so.
+    pub idle_timeout: Option<Duration>,
+}
+
+impl Config {
+    pub fn new(address: Address, secret: Secret) -> Self {
+        let Settings { allowed_failures, worker_timeout, client_timeout, idle_timeout, .. } =
+            Settings::default();
+        let (dashboard_address, state_dir, scheduler_file) = Default::default();
+        Self {
+            address,
+            secret,
+            dashboard_address,
+            state_dir,
+            scheduler_file,
+            allowed_failures,
+            worker_timeout,
+            client_timeout,
+            idle_timeout,
+        }
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        let Self { allowed_failures, worker_timeout, client_timeout, idle_timeout, .. } = *self;
+        Settings {
+            allowed_failures,
+            worker_timeout,
+            client_timeout,
+            idle_timeout,
+            journalled: self.state_dir.is_some(),
+            ..Settings::default()
+        }
+    }
+}

@@ -1,0 +1,287 @@
+//! How one task's change of state spreads to its inputs and consumers.
+//!
+//! Nothing here recurses: what follows from a change goes on the [`Agenda`], and [`Machine::settle`]
+//! works it off. Tasks are woken before any is released, so a result is never freed just before it
+//! turns out to be needed.
+
+use std::sync::Arc;
+
+use smallvec::smallvec;
+use whimbrel_protocol::message::{Failure, FailureKind, ResultInfo, Runtime};
+
+use super::{
+    AfterCommit, Machine, Record,
+    load::WorkerIndex,
+    task::{State, Stored, TaskIndex},
+};
+
+#[derive(Default)]
+pub(super) struct Agenda {
+    /// Tasks that may be needed, though released.
+    pub wanted: Vec<TaskIndex>,
+    /// Tasks that may no longer be needed.
+    pub unwanted: Vec<TaskIndex>,
+    /// Tasks with an input that failed.
+    pub doomed: Vec<(TaskIndex, Arc<Failure>)>,
+    /// Waiting tasks that may be ready, or able to follow their inputs to a worker.
+    pub placeable: Vec<TaskIndex>,
+}
+
+impl Machine {
+    pub(super) fn settle(&mut self) {
+        if self.recovery.is_some() {
+            return self.settle_holds_only();
+        }
+        loop {
+            if let Some(task) = self.agenda.wanted.pop() {
+                self.wake(task);
+            } else if let Some((task, failure)) = self.agenda.doomed.pop() {
+                if matches!(self.tasks[task].state, State::Waiting { .. }) {
+                    self.fail_with(task, failure);
+                }
+            } else {
+                break;
+            }
+        }
+        while let Some(task) = self.agenda.unwanted.pop() {
+            self.release_if_unneeded(task);
+        }
+        self.place_all();
+    }
+
+    /// While workers rejoin, nothing is started or freed, but what nobody can name is forgotten.
+    fn settle_holds_only(&mut self) {
+        self.agenda.wanted.clear();
+        while let Some(task) = self.agenda.unwanted.pop() {
+            if self.tasks.get(task).is_some_and(|task| !task.is_needed() && task.consumers.is_empty()) {
+                self.forget(task);
+            }
+        }
+    }
+
+    /// The one place where a task's state changes.
+    pub(super) fn transition(&mut self, index: TaskIndex, new: State) -> State {
+        let task = &mut self.tasks[index];
+        let (is_active, status) = (new.is_active(), new.status());
+        let old = std::mem::replace(&mut task.state, new);
+        self.functions.count(task.function, Some(old.status()), Some(status));
+        match &old {
+            State::Queued => self.classes.left_queue(task.class),
+            State::Done(Stored { inline: Some(place), .. }) => self.tasks.drop_inline(*place),
+            _ => {}
+        }
+        if old.is_active() != is_active {
+            for position in 0..self.tasks[index].inputs.len() {
+                let input = self.tasks[index].inputs[position].task;
+                let needed_by = &mut self.tasks[input].needed_by;
+                *needed_by = if is_active { *needed_by + 1 } else { *needed_by - 1 };
+                match (is_active, *needed_by) {
+                    (true, 1) => self.agenda.wanted.push(input),
+                    (false, 0) => self.agenda.unwanted.push(input),
+                    _ => {}
+                }
+            }
+        }
+        old
+    }
+
+    fn wake(&mut self, index: TaskIndex) {
+        let task = &self.tasks[index];
+        if !matches!(task.state, State::Released) || !task.is_needed() {
+            return;
+        }
+        if self.functions[task.function].function.runtime == Runtime::Scattered {
+            self.fail_as_lost(index);
+        } else {
+            self.wait_for_inputs(index);
+        }
+    }
+
+    pub(super) fn fail_as_lost(&mut self, task: TaskIndex) {
+        let message = format!("{} was scattered, and no worker has it any more", self.key_of(task));
+        self.fail(task, Failure::shared(FailureKind::DataLost, message));
+    }
+
+    /// Starts a task on its way again, from whatever state its inputs are in.
+    pub(super) fn wait_for_inputs(&mut self, task: TaskIndex) {
+        let mut missing = 0;
+        for input in self.tasks.inputs(task) {
+            missing += u32::from(input.stored().is_none());
+            if let State::Failed(failure) = &input.state {
+                self.agenda.doomed.push((task, failure.clone()));
+            }
+        }
+        self.transition(task, State::Waiting { missing });
+        self.agenda.placeable.push(task);
+    }
+
+    /// For a task whose attempt ended with nothing to show.
+    pub(super) fn try_again(&mut self, task: TaskIndex) {
+        self.wait_for_inputs(task);
+        if !self.tasks[task].is_needed() {
+            self.agenda.unwanted.push(task);
+        }
+    }
+
+    /// Gives a task that is not done its result.
+    pub(super) fn complete(&mut self, index: TaskIndex, worker: WorkerIndex, result: ResultInfo) {
+        let budget_bytes = self.settings.inline_budget_bytes;
+        let inline = result.inline.as_ref().and_then(|value| self.tasks.keep_inline(value, budget_bytes));
+        // No sum of sizes can overflow, whatever a peer claims.
+        let size_bytes = result.size_bytes.min(1 << 44);
+        let stored = Stored {
+            replicas: smallvec![worker],
+            size_bytes,
+            inline,
+            resident: result.resident,
+            copy_failures: 0,
+        };
+        let old = self.transition(index, State::Done(stored));
+        self.workers[worker].replicas.insert(index);
+        self.workers[worker].replica_bytes += size_bytes;
+        if matches!(old, State::AwaitingData) {
+            // The client forgets the value when it hears, so a restart must know not to wait for it.
+            let id = self.tasks[index].id;
+            self.record(|_| Record::Arrived(id));
+            self.tasks[index].unannounced = true;
+            self.after_commit(AfterCommit::AnnounceScattered(id));
+        } else {
+            self.announce_result(index, worker, &result);
+        }
+        for position in 0..self.tasks[index].consumers.len() {
+            let consumer = self.tasks[index].consumers[position].task;
+            match &mut self.tasks[consumer].state {
+                State::Waiting { missing } => {
+                    *missing -= 1;
+                    self.agenda.placeable.push(consumer);
+                }
+                &mut State::Assigned { worker } => self.stop_following(consumer, worker),
+                _ => {}
+            }
+        }
+        self.ended(index);
+    }
+
+    /// Fails a task for a reason of its own. An attempt of it must have been ended or detached.
+    pub(super) fn fail(&mut self, task: TaskIndex, mut failure: Arc<Failure>) {
+        Arc::make_mut(&mut failure).origin = Some(self.key_of(task));
+        self.record(|machine| Record::Failed(machine.tasks[task].id, failure.clone()));
+        self.fail_with(task, failure);
+    }
+
+    fn fail_with(&mut self, index: TaskIndex, failure: Arc<Failure>) {
+        self.transition(index, State::Failed(failure.clone()));
+        self.announce(index);
+        // An assigned consumer may have its input already. If not, it comes back and fails then.
+        for edge in &self.tasks[index].consumers {
+            if matches!(self.tasks[edge.task].state, State::Waiting { .. }) {
+                self.agenda.doomed.push((edge.task, failure.clone()));
+            }
+        }
+        self.ended(index);
+    }
+
+    pub(super) fn ended(&mut self, task: TaskIndex) {
+        if std::mem::take(&mut self.tasks[task].kept) {
+            self.record(|machine| Record::Kept(machine.tasks[task].id, false));
+        }
+        if !self.tasks[task].is_needed() {
+            self.agenda.unwanted.push(task);
+        }
+    }
+
+    pub(super) fn add_replica(&mut self, task: TaskIndex, worker: WorkerIndex) {
+        if let State::Done(stored) = &mut self.tasks[task].state
+            && self.workers[worker].replicas.insert(task)
+        {
+            stored.replicas.push(worker);
+            self.workers[worker].replica_bytes += stored.size_bytes;
+        }
+    }
+
+    /// Notes that a replica is gone. With the last one the result is lost, and made again if needed.
+    pub(super) fn remove_replica(&mut self, index: TaskIndex, worker: WorkerIndex) {
+        let State::Done(stored) = &mut self.tasks[index].state else { return };
+        let Some(position) = stored.replicas.iter().position(|&holder| holder == worker) else { return };
+        stored.replicas.remove(position);
+        self.workers[worker].replicas.remove(&index);
+        self.workers[worker].replica_bytes -= stored.size_bytes;
+        if stored.replicas.is_empty() {
+            self.lose(index);
+        }
+        if position == 0 {
+            self.announce(index);
+        }
+    }
+
+    fn lose(&mut self, index: TaskIndex) {
+        self.transition(index, State::Released);
+        self.agenda.wanted.push(index);
+        self.agenda.unwanted.push(index);
+        let mut queued = Vec::new();
+        for position in 0..self.tasks[index].consumers.len() {
+            let consumer = self.tasks[index].consumers[position].task;
+            match &mut self.tasks[consumer].state {
+                State::Waiting { missing } => *missing += 1,
+                State::Queued => queued.push(consumer),
+                _ => {}
+            }
+        }
+        for consumer in queued {
+            self.wait_for_inputs(consumer);
+        }
+    }
+
+    /// Frees a task's result on every worker.
+    pub(super) fn free_result(&mut self, index: TaskIndex) {
+        let id = self.tasks[index].id;
+        if let State::Done(stored) = self.transition(index, State::Released) {
+            for worker in stored.replicas {
+                self.workers[worker].replicas.remove(&index);
+                self.workers[worker].replica_bytes -= stored.size_bytes;
+                self.workers.free(worker, id);
+            }
+        }
+    }
+
+    fn release_if_unneeded(&mut self, index: TaskIndex) {
+        let Some(task) = self.tasks.get(index).filter(|task| !task.is_needed()) else { return };
+        let (id, forgettable) = (task.id, task.consumers.is_empty());
+        match task.state {
+            State::Released | State::Failed(_) => {}
+            State::Assigned { worker } => {
+                self.recall(worker, id, None);
+                if forgettable {
+                    self.detach_run(worker, id);
+                }
+            }
+            State::AwaitingData => {
+                self.record(|_| Record::Arrived(id));
+                self.free_result(index);
+            }
+            State::Waiting { .. } | State::Queued | State::Done(_) => self.free_result(index),
+        }
+        if forgettable {
+            self.forget(index);
+        }
+    }
+
+    /// Removes a task that has no holds, consumers, replicas or attempt.
+    pub(super) fn forget(&mut self, index: TaskIndex) {
+        self.transition(index, State::Released);
+        self.unkey(index);
+        let task = self.tasks.remove(index);
+        self.record(|_| Record::Forgotten(task.id));
+        self.agenda.unwanted.extend(task.inputs.iter().map(|edge| edge.task));
+        self.functions.count(task.function, Some(task.state.status()), None);
+        self.classes.leave(task.class);
+        self.release_function(task.function);
+    }
+
+    /// Lets an attempt go on with no task. Its result, if any, will be freed.
+    pub(super) fn detach_run(&mut self, worker: WorkerIndex, id: whimbrel_protocol::TaskId) {
+        if let Some(run) = self.workers[worker].runs.get_mut(&id) {
+            run.task = None;
+        }
+    }
+}

@@ -1,0 +1,224 @@
+//! Ready tasks that no worker has room for yet.
+//!
+//! Tasks that fit the same workers form a class with a queue of its own, so that a request that fits
+//! nowhere holds up no other.
+
+use std::{
+    cmp::Reverse,
+    collections::{BinaryHeap, VecDeque},
+    ops::{Index, IndexMut},
+};
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use slab::Slab;
+use whimbrel_protocol::{
+    Digest,
+    message::{Booking, Function, Options, Precedence, Runtime},
+};
+
+use super::{
+    load::{Worker, WorkerIndex, Workers},
+    task::{State, TaskIndex, Tasks},
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(super) struct ClassIndex(u32);
+
+/// What a task asks of a worker.
+#[derive(Debug, serde::Serialize)]
+pub(super) struct Needs {
+    pub python: bool,
+    pub native_function: Option<String>,
+    pub workers: Vec<String>,
+    pub allow_other_workers: bool,
+    /// `None` for one plain slot.
+    pub booking: Option<Booking>,
+}
+
+impl Needs {
+    fn of(function: &Function, options: Option<&Options>) -> Self {
+        Self {
+            python: function.runtime == Runtime::Python,
+            native_function: (function.runtime == Runtime::Native).then(|| function.name.clone()),
+            workers: options.map(|options| options.workers.clone()).unwrap_or_default(),
+            allow_other_workers: options.is_some_and(|options| options.allow_other_workers),
+            booking: options
+                .map(|options| options.booking.clone())
+                .filter(|booking| *booking != Booking::default()),
+        }
+    }
+
+    pub(super) fn has_runtime(&self, worker: &Worker) -> bool {
+        (worker.spec.runs_python || !self.python)
+            && self.native_function.as_ref().is_none_or(|name| worker.spec.native_functions.contains(name))
+    }
+
+    fn eligible(&self, workers: &Workers) -> Vec<WorkerIndex> {
+        let among = |names: &[String]| -> Vec<WorkerIndex> {
+            let fits = |worker: &Worker| {
+                worker.retiring.is_none()
+                    && self.has_runtime(worker)
+                    && self.booking.as_ref().is_none_or(|booking| worker.could_book(booking))
+            };
+            workers.named(names).filter(|(_, worker)| fits(worker)).map(|(index, _)| index).collect()
+        };
+        let named = among(&self.workers);
+        if named.is_empty() && self.allow_other_workers { among(&[]) } else { named }
+    }
+}
+
+type Entry = (Precedence, TaskIndex);
+
+pub(super) struct Class {
+    pub needs: Needs,
+    /// The tasks in the state `Queued`. Entries of others stay until they surface.
+    pub queued: usize,
+    /// Most tasks arrive in order, and skip the heap.
+    in_order: VecDeque<Entry>,
+    out_of_order: BinaryHeap<Reverse<Entry>>,
+    /// Sorted, as of `epoch`.
+    eligible: Vec<WorkerIndex>,
+    epoch: Option<u64>,
+    digest: Digest,
+    tasks: u64,
+}
+
+impl Class {
+    pub(super) fn refresh(&mut self, workers: &Workers) {
+        if self.epoch.replace(workers.epoch) != Some(workers.epoch) {
+            self.eligible = self.needs.eligible(workers);
+        }
+    }
+
+    /// The workers that could ever run these tasks, as of the last [`Self::refresh`].
+    pub(super) fn eligible(&self) -> &[WorkerIndex] {
+        &self.eligible
+    }
+
+    /// Whether the worker could take one now, if it had room.
+    pub(super) fn admits(&self, index: WorkerIndex, worker: &Worker) -> bool {
+        worker.takes_work()
+            && self.eligible.binary_search(&index).is_ok()
+            && self.needs.booking.as_ref().is_none_or(|booking| worker.can_book(booking))
+    }
+
+    /// The queued task that goes first.
+    pub(super) fn head(&mut self, tasks: &Tasks) -> Option<Entry> {
+        while self.in_order.pop_front_if(|entry| !is_live(entry, tasks)).is_some() {}
+        while self.out_of_order.peek().is_some_and(|entry| !is_live(&entry.0, tasks)) {
+            self.out_of_order.pop();
+        }
+        self.in_order.front().into_iter().chain(self.out_of_order.peek().map(|entry| &entry.0)).min().copied()
+    }
+
+    /// The queued tasks, in no order. One that was queued again may come twice.
+    pub(super) fn entries<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = Entry> + 'a {
+        let all = self.in_order.iter().chain(self.out_of_order.iter().map(|entry| &entry.0));
+        all.filter(|entry| is_live(entry, tasks)).copied()
+    }
+}
+
+fn is_live(&(precedence, task): &Entry, tasks: &Tasks) -> bool {
+    tasks.get(task).is_some_and(|task| matches!(task.state, State::Queued) && task.precedence() == precedence)
+}
+
+#[derive(Default)]
+pub(super) struct Classes {
+    slab: Slab<Class>,
+    by_digest: FxHashMap<Digest, ClassIndex>,
+    /// Those with queued tasks.
+    pub waiting: IndexSet<ClassIndex, FxBuildHasher>,
+    /// The class of the last task with default options, by its function. It is nearly always next.
+    last_plain: Option<(Digest, ClassIndex)>,
+    /// One class is kept when its last task goes, since tasks often come one at a time.
+    spare: Option<ClassIndex>,
+}
+
+impl Classes {
+    pub(super) fn in_use(&self) -> usize {
+        self.slab.iter().filter(|(_, class)| class.tasks > 0).count()
+    }
+
+    /// The class of a new task.
+    pub(super) fn join(&mut self, function: &Function, options: Option<&Options>) -> ClassIndex {
+        let plain =
+            options.is_none_or(|options| options.workers.is_empty() && options.booking == Booking::default());
+        let index = match self.last_plain {
+            Some((digest, index)) if plain && digest == function.digest => index,
+            _ => self.intern(Needs::of(function, options)),
+        };
+        if plain {
+            self.last_plain = Some((function.digest, index));
+        }
+        self[index].tasks += 1;
+        index
+    }
+
+    pub(super) fn leave(&mut self, index: ClassIndex) {
+        self[index].tasks -= 1;
+        if self[index].tasks == 0
+            && let Some(old) = self.spare.replace(index).filter(|&old| old != index && self[old].tasks == 0)
+        {
+            self.by_digest.remove(&self.slab.remove(old.0 as usize).digest);
+            self.last_plain = None;
+        }
+    }
+
+    /// Adds a task that has just become `Queued`.
+    pub(super) fn push(&mut self, index: ClassIndex, entry: Entry, tasks: &Tasks) {
+        let class = &mut self.slab[index.0 as usize];
+        if class.in_order.len() + class.out_of_order.len() > 2 * class.queued + 1024 {
+            let mut live: Vec<_> = class.entries(tasks).collect();
+            live.sort_unstable();
+            live.dedup();
+            (class.in_order, class.out_of_order) = (live.into(), BinaryHeap::new());
+        }
+        if class.in_order.back().is_none_or(|last| *last < entry) {
+            class.in_order.push_back(entry);
+        } else {
+            class.out_of_order.push(Reverse(entry));
+        }
+        class.queued += 1;
+        if class.queued == 1 {
+            self.waiting.insert(index);
+        }
+    }
+
+    /// Notes that a task is no longer `Queued`.
+    pub(super) fn left_queue(&mut self, index: ClassIndex) {
+        let class = &mut self[index];
+        class.queued -= 1;
+        if class.queued == 0 {
+            class.in_order.clear();
+            class.in_order.shrink_to(4096);
+            class.out_of_order.clear();
+            class.out_of_order.shrink_to(4096);
+            self.waiting.swap_remove(&index);
+        }
+    }
+
+    fn intern(&mut self, needs: Needs) -> ClassIndex {
+        let digest = Digest::of(&rmp_serde::to_vec(&needs).expect("needs are plain data"));
+        *self.by_digest.entry(digest).or_insert_with(|| {
+            let (in_order, out_of_order, eligible) = Default::default();
+            let class =
+                Class { needs, queued: 0, in_order, out_of_order, eligible, epoch: None, digest, tasks: 0 };
+            ClassIndex(self.slab.insert(class) as u32)
+        })
+    }
+}
+
+impl Index<ClassIndex> for Classes {
+    type Output = Class;
+
+    fn index(&self, index: ClassIndex) -> &Class {
+        &self.slab[index.0 as usize]
+    }
+}
+
+impl IndexMut<ClassIndex> for Classes {
+    fn index_mut(&mut self, index: ClassIndex) -> &mut Class {
+        &mut self.slab[index.0 as usize]
+    }
+}

@@ -1,0 +1,120 @@
+//! Starting a scheduler on the ambient tokio runtime, and the handle to it.
+
+use std::net::IpAddr;
+
+use tokio::sync::mpsc;
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+use whimbrel_protocol::{Address, ClusterId, Listener, SchedulerFile};
+
+use crate::{
+    Config, Error, dashboard,
+    driver::{Driver, Inbox},
+    journal::Journal,
+    links::Links,
+    machine::Machine,
+};
+
+/// Frames that have been read and not yet handled. A full inbox stops the links from reading.
+const INBOX_FRAMES: usize = 64;
+
+/// A running scheduler. It ends when dropped.
+pub struct Scheduler {
+    address: Address,
+    inproc_address: Address,
+    dashboard_link: Option<String>,
+    stop: CancellationToken,
+    tasks: TaskTracker,
+    _stop_on_drop: DropGuard,
+}
+
+impl Scheduler {
+    pub async fn start(config: Config) -> Result<Self, Error> {
+        let mut machine = Machine::new(config.settings(), ClusterId::random());
+        let mut journal = None;
+        if let Some(folder) = config.state_dir.clone() {
+            let open = move || Journal::open(&folder, &mut machine).map(|journal| (Some(journal), machine));
+            (journal, machine) = tokio::task::spawn_blocking(open).await.map_err(std::io::Error::from)??;
+        }
+        let listener = Listener::bind(&config.address).await?;
+        let inproc = Listener::bind(&Address::fresh_inproc()).await?;
+        let (address, inproc_address) = (dialable(listener.address())?, inproc.address().clone());
+
+        let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
+        let stop_on_drop = stop.clone().drop_guard();
+        let (sender, inputs) = mpsc::channel(INBOX_FRAMES);
+        let inbox = Inbox(sender);
+        let mut dashboard_link = None;
+        if let Some(at) = &config.dashboard_address {
+            let token = config.secret.derive_token(&format!("dashboard {}", machine.cluster()));
+            let (link, serve) = dashboard::bind(at, token, inbox.clone(), stop.clone()).await?;
+            tasks.spawn(serve);
+            machine.set_dashboard_link(link.clone());
+            dashboard_link = Some(link);
+        }
+        if let Some(path) = &config.scheduler_file {
+            SchedulerFile { address: address.to_string(), dashboard_link: dashboard_link.clone() }
+                .write(path)?;
+        }
+        let links = Links::new(config.secret, inbox, stop.clone(), tasks.clone());
+        tasks.spawn(links.clone().accept(listener));
+        tasks.spawn(links.clone().accept(inproc));
+        let driver = Driver::new(machine, journal, links)?.run(inputs, stop.clone());
+        let own_address = address.clone();
+        tasks.spawn(async move {
+            driver.await;
+            // A scheduler that started since may have written its own address there.
+            if let Some(path) = config.scheduler_file
+                && SchedulerFile::read(&path).is_ok_and(|found| found == Some(own_address))
+            {
+                let _ = std::fs::remove_file(path);
+            }
+        });
+        tasks.close();
+        Ok(Self { address, inproc_address, dashboard_link, stop, tasks, _stop_on_drop: stop_on_drop })
+    }
+
+    /// Where workers and clients can dial it.
+    pub fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// A quicker address, for workers and clients in the same process.
+    pub fn inproc_address(&self) -> &Address {
+        &self.inproc_address
+    }
+
+    /// The dashboard's URL, with its token.
+    pub fn dashboard_link(&self) -> Option<&str> {
+        self.dashboard_link.as_deref()
+    }
+
+    /// Ends the scheduler. Without a state directory that ends its workers and clients too; with
+    /// one, they wait for it to come back.
+    pub async fn close(&self) {
+        self.stop.cancel();
+        self.closed().await;
+    }
+
+    /// Waits until it has ended, and has given up its ports and its state directory.
+    pub fn closed(&self) -> impl Future<Output = ()> + Send + use<> {
+        let tasks = self.tasks.clone();
+        async move { tasks.wait().await }
+    }
+}
+
+/// The address to give others for a listener, which may be on every interface.
+pub(crate) fn dialable(bound: &Address) -> Result<Address, Error> {
+    let Address::Tcp { host, port } = bound else { return Ok(bound.clone()) };
+    let Some(any) = host.parse::<IpAddr>().ok().filter(IpAddr::is_unspecified) else {
+        return Ok(bound.clone());
+    };
+    let interfaces = if_addrs::get_if_addrs()?;
+    let usable = interfaces
+        .iter()
+        .filter(|interface| interface.ip().is_ipv4() == any.is_ipv4() && !interface.is_link_local());
+    let best = usable.min_by_key(|interface| interface.is_loopback());
+    Ok(best.map_or(bound.clone(), |interface| Address::tcp(interface.ip().to_string(), *port)))
+}
