@@ -1,5 +1,10 @@
 //! `whimbrel._core`, the extension module of the Python package.
 
+mod client;
+mod cluster;
+mod codec;
+mod dask;
+mod executor;
 mod runtime;
 
 use pyo3::prelude::*;
@@ -11,5 +16,10 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     runtime::watch_forks()?;
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    client::register(module)?;
+    cluster::register(module)?;
+    codec::register(module)?;
+    dask::register(module)?;
+    executor::register(module)?;
     Ok(())
 }

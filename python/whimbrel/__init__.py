@@ -23,6 +23,9 @@ if TYPE_CHECKING:
     from whimbrel._errors import TimeLimitError as TimeLimitError
     from whimbrel._errors import VersionMismatchWarning as VersionMismatchWarning
     from whimbrel._errors import WorkerStartTimeoutError as WorkerStartTimeoutError
+    from whimbrel._executor.worker import get_worker as get_worker
+    from whimbrel._executor.worker import rejoin as rejoin
+    from whimbrel._executor.worker import secede as secede
     from whimbrel._future import Future as Future
     from whimbrel._future import futures_of as futures_of
     from whimbrel._waiting import as_completed as as_completed
@@ -49,6 +52,9 @@ _MODULES = {
     "TimeLimitError": "_errors",
     "VersionMismatchWarning": "_errors",
     "WorkerStartTimeoutError": "_errors",
+    "get_worker": "_executor.worker",
+    "rejoin": "_executor.worker",
+    "secede": "_executor.worker",
     "LocalCluster": "_cluster.local",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",

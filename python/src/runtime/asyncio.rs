@@ -109,7 +109,9 @@ impl Inbox {
         static BY_LOOP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
         let py = event_loop.py();
         let by_loop = BY_LOOP
-            .get_or_try_init(py, || py.import("weakref")?.call_method0("WeakValueDictionary").map(Bound::unbind))?
+            .get_or_try_init(py, || {
+                py.import("weakref")?.call_method0("WeakValueDictionary").map(Bound::unbind)
+            })?
             .bind(py);
         let key = event_loop.as_ptr().addr();
         if let Ok(inbox) = by_loop.call_method1(intern!(py, "get"), (key,))?.cast_into() {

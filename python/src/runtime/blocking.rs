@@ -40,7 +40,11 @@ where
 }
 
 /// Like [`block_on`], but gives `None` once `timeout` has passed. It polls at least once.
-pub(crate) fn block_on_for<F>(py: Python<'_>, timeout: Option<Duration>, future: F) -> PyResult<Option<F::Output>>
+pub(crate) fn block_on_for<F>(
+    py: Python<'_>,
+    timeout: Option<Duration>,
+    future: F,
+) -> PyResult<Option<F::Output>>
 where
     F: Future<Output: Send> + Send,
 {

@@ -1,0 +1,1 @@
+"""Schedulers, workers and whole clusters that run in the calling process."""

@@ -1,0 +1,188 @@
+"""A whole cluster on this machine, which ends with the process that started it."""
+
+from __future__ import annotations
+
+import math
+import os
+from typing import TYPE_CHECKING, Any, Self
+
+import whimbrel
+from whimbrel import _core
+from whimbrel._cluster.arguments import count, refuse, shape
+from whimbrel._cluster.scheduler import DEFAULT_DASHBOARD, Scheduler
+from whimbrel._cluster.service import Service
+from whimbrel._cluster.worker import Worker, plan_worker
+from whimbrel._options import seconds, size_bytes, whole_number
+
+if TYPE_CHECKING:
+    from whimbrel import Client
+
+WARNING = 30  # As in `logging`, which is slow to import.
+
+
+class LocalCluster(Service[_core.ClusterHandle]):
+    """A scheduler and workers on this machine, with the arguments and defaults of Dask's.
+
+    The scheduler and the worker daemons run on native threads of this process. Each worker runs its
+    tasks in a process of its own, or with ``processes=False`` on threads of this one.
+
+    ``n_workers`` and ``threads_per_worker`` default to a split of the CPUs that this process may use,
+    and ``memory_limit``, which is for each worker, to an equal share of its memory. Workers also take
+    ``resources``, ``local_directory``, ``death_timeout`` and ``env``, and ``scheduler_kwargs`` go to the
+    ``Scheduler``. The dashboard is on loopback unless its address names a host. If the default port is
+    taken, it takes a free one.
+
+    With ``asynchronous=True``, awaiting the cluster starts it, and its methods return awaitables.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        n_workers: int | None = None,
+        threads_per_worker: int | None = None,
+        processes: bool | None = None,
+        loop: Any = None,
+        start: Any = None,
+        host: str | None = None,
+        ip: str | None = None,
+        scheduler_port: int = 0,
+        silence_logs: int | bool = WARNING,
+        dashboard_address: str | int | None = DEFAULT_DASHBOARD,
+        worker_dashboard_address: str | None = None,
+        services: Any = None,
+        worker_services: Any = None,
+        service_kwargs: Any = None,
+        asynchronous: bool = False,
+        security: Any = None,
+        protocol: str | None = None,
+        blocked_handlers: Any = None,
+        interface: str | None = None,
+        worker_class: Any = None,
+        scheduler_kwargs: dict[str, Any] | None = None,
+        scheduler_sync_interval: float = 1,
+        **worker_kwargs: Any,
+    ) -> None:
+        unsupported = {
+            "loop": loop,
+            "start": start,
+            "worker_dashboard_address": worker_dashboard_address,
+            "services": services,
+            "worker_services": worker_services,
+            "service_kwargs": service_kwargs,
+            "security": security or None,
+            "blocked_handlers": blocked_handlers,
+            "interface": interface,
+            "worker_class": None if worker_class is Worker and not processes else worker_class,
+            "scheduler_sync_interval": None if scheduler_sync_interval == 1 else scheduler_sync_interval,
+        }
+        refuse("LocalCluster", unsupported)
+        n_workers = count(n_workers, "n_workers")
+        threads_per_worker = count(threads_per_worker, "threads_per_worker")
+        self.name = name or os.urandom(4).hex()
+        self.asynchronous = asynchronous
+        self.processes = worker_class is None if processes is None else processes
+
+        host = ip or host
+        if protocol is None and host is None and not self.processes and not scheduler_port:
+            protocol = "inproc"
+        place = {"host": host, "port": scheduler_port, "protocol": protocol}
+        scheduler_kwargs = {**place, "dashboard_address": dashboard_address, **(scheduler_kwargs or {})}
+        self._scheduler = Scheduler(**scheduler_kwargs)
+
+        self._size, threads = shape(_core.available_slots(), self.processes, n_workers, threads_per_worker)
+        if self._size:
+            worker_kwargs.setdefault("memory_limit", _core.available_memory_bytes() // self._size)
+        self._plan = plan_worker("LocalCluster", processes=self.processes, nthreads=threads, **worker_kwargs)
+
+        if silence_logs is not True and silence_logs < WARNING:
+            _core.show_logs(verbose=0 < silence_logs < 20)
+        if not asynchronous:
+            self._adopt(self._launch().wait())
+
+    def _launch(self) -> _core.Operation[_core.ClusterHandle]:
+        return self._scheduler._plan.start_cluster(self._plan, self._size)
+
+    def _finish(self, operation: _core.Operation[Any], timeout: float | str | None = None) -> Any:
+        timeout_s = seconds(timeout)
+        if not self.asynchronous:
+            return operation.wait(timeout_s)
+        import asyncio
+
+        return operation if timeout_s is None else asyncio.wait_for(operation, timeout_s)
+
+    @property
+    def scheduler(self) -> Scheduler:
+        self._scheduler._started = self._handle.scheduler
+        return self._scheduler
+
+    @property
+    def scheduler_address(self) -> str:
+        return self.scheduler.address
+
+    @property
+    def _local_address(self) -> str:
+        return self.scheduler._local_address
+
+    @property
+    def dashboard_link(self) -> str:
+        """The dashboard's address with its token, or ``""`` if there is none."""
+        return self.scheduler.dashboard_link
+
+    @property
+    def workers(self) -> dict[int, Worker]:
+        """The workers that run now, numbered in the order of their start."""
+        handles = [] if self._started is None else self._started.workers()
+        return {int(handle.name): Worker._of(handle) for handle in handles}
+
+    def scale(self, n: int = 0, memory: str | int | None = None, cores: int | None = None) -> Any:
+        """Starts or ends workers until there are ``n``, or enough for that ``memory`` and ``cores``.
+
+        The newest end first, after handing over their results. It returns when that is done. An
+        asynchronous cluster returns an awaitable, and scales whether or not that is awaited.
+        """
+        n = whole_number(n, "n", 0)
+        if memory is not None:
+            if self._plan.memory_limit_bytes is None:
+                raise ValueError("to scale by memory, the workers need a memory_limit")
+            n = max(n, math.ceil(size_bytes(memory, "memory") / self._plan.memory_limit_bytes))
+        if cores is not None:
+            n = max(n, math.ceil(cores / self._plan.slots))
+        return self._finish(self._handle.scale(n))
+
+    def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
+        """Waits until the scheduler has that many workers, or raises ``TimeoutError``."""
+        n_workers = whole_number(n_workers, "n_workers", 1)
+        return self._finish(self._handle.scheduler.wait_for_workers(n_workers), timeout)
+
+    def get_client(self) -> Client:
+        """A client of this cluster: the current one if it is, and a new one otherwise."""
+        try:
+            current = whimbrel.Client.current()
+        except ValueError:
+            current = None
+        if current is not None and current.cluster is self:
+            return current
+        return whimbrel.Client(self, asynchronous=self.asynchronous)
+
+    def adapt(self, *args: Any, **kwargs: Any) -> None:
+        raise NotImplementedError("LocalCluster.adapt is not supported; use scale")
+
+    def close(self, timeout: float | str | None = None) -> Any:
+        """Ends the scheduler, the workers and their processes."""
+        closing = self._closing()
+        return self._close() if closing is None else self._finish(closing, timeout)
+
+    def __enter__(self) -> Self:
+        if self.asynchronous:
+            raise TypeError("an asynchronous LocalCluster needs 'async with', not 'with'")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        if self._started is None or self._is_closed:
+            return f"LocalCluster({self.name}, {'closed' if self._is_closed else 'not started'})"
+        workers = len(self.workers)
+        size = f"workers={workers}, threads={workers * self._plan.slots}"
+        return f"LocalCluster({self.name}, {self.scheduler_address!r}, {size})"
