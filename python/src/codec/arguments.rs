@@ -53,18 +53,7 @@ impl Constant {
     }
 }
 
-pub(crate) fn encode_arguments<'py>(
-    args: &[Object<'py>],
-    kwargs: Option<&Bound<'py, PyDict>>,
-) -> PyResult<Arguments<'py>> {
-    Encoder::with_keywords(Runtime::Python, kwargs)?.encode(args)
-}
-
-pub(crate) fn encode_native_arguments<'py>(args: &[Object<'py>]) -> PyResult<Arguments<'py>> {
-    Encoder::with_keywords(Runtime::Native, None)?.encode(args)
-}
-
-/// Encodes the calls of one `map`. No argument may change while it lives.
+/// Encodes the calls of one `submit` or `map`. A large object that repeats is encoded once.
 pub(crate) struct Encoder<'py> {
     native: bool,
     keywords: Option<Arguments<'py>>,
@@ -123,6 +112,11 @@ impl<'py> Encoder<'py> {
             draft.writer.append(&keywords.bytes);
         }
         Ok(draft.finish())
+    }
+
+    /// For a caller that cannot promise that the objects of earlier calls are unchanged.
+    pub(crate) fn forget_constants(&mut self) {
+        self.constants.clear();
     }
 
     fn array(&mut self, draft: &mut Draft<'py>, items: &[Object<'py>], depth: usize) -> PyResult<()> {

@@ -27,8 +27,9 @@ const FUNCTIONS: &str = "whimbrel._codec.functions";
 /// By the address of the function's code, so that a lambda made anew in a loop is found too.
 static PICKLED: Cache<usize, Arc<Function>> = Cache::new();
 
-/// Copies that a task could alter. Each thread has its own, and reuses it while none has.
-static LOADED: Cache<(ThreadId, Digest), Py<PyAny>> = Cache::new();
+/// Copies that a task could alter. Each thread has its own, and reuses it while none has. `None`
+/// marks a function that alters itself or cannot be watched, which is loaded for each task.
+static LOADED: Cache<(ThreadId, Digest), Option<Py<PyAny>>> = Cache::new();
 
 struct Entry<V> {
     witness: Witness,
@@ -36,7 +37,9 @@ struct Entry<V> {
 }
 
 /// Its lock is never held while Python runs, which dropping an entry may cause.
-struct Cache<K, V>(Mutex<(FxHashMap<K, Arc<Entry<V>>>, usize)>);
+struct Cache<K, V>(Mutex<(Entries<K, V>, usize)>);
+
+type Entries<K, V> = FxHashMap<K, Arc<Entry<V>>>;
 
 impl<K: Hash + Eq, V> Cache<K, V> {
     const MAX_ENTRIES: usize = 1024;
@@ -79,10 +82,7 @@ pub(crate) fn encode_function(function: &Bound<'_, PyAny>) -> PyResult<Arc<Funct
 
     let (name, context, facts, shareable): (String, Vec<u8>, Bound<PyAny>, bool) =
         DESCRIBE.import(py, FUNCTIONS, "describe")?.call1((function,))?.extract()?;
-    let value = pickle(function)?;
-    let mut code = Vec::with_capacity(1 + value.size_bytes() as usize);
-    code.push(shareable.into());
-    value.parts().for_each(|(_, part)| code.extend_from_slice(part));
+    let code = code_of(function, shareable)?;
     let encoded = Arc::new(Function::new(Runtime::Python, name, code.into(), context.into()));
     // Another thread may have changed the function while it was pickled.
     if let Some(witness) = Witness::read(&facts)?.filter(|witness| witness.holds(function)) {
@@ -96,6 +96,25 @@ pub(crate) fn encode_function_as(function: &Bound<'_, PyAny>, name: &str) -> PyR
     Ok(Arc::new(Function::new(Runtime::Python, name, code.clone(), context.clone())))
 }
 
+/// For a callable that sees to it itself that no call leaves state for the next.
+pub(crate) fn encode_stateless(function: &Bound<'_, PyAny>, name: &str) -> PyResult<Function> {
+    let context: Vec<u8> = function.py().import(FUNCTIONS)?.call_method0("search_path")?.extract()?;
+    Ok(Function::new(Runtime::Python, name, code_of(function, true)?.into(), context.into()))
+}
+
+/// The code of any object, callable or not, for [`load_function`] to give each task an unaltered copy.
+pub(crate) fn encode_shared(object: &Bound<'_, PyAny>) -> PyResult<Vec<u8>> {
+    code_of(object, object.py().import(FUNCTIONS)?.call_method1("is_shareable", (object,))?.extract()?)
+}
+
+fn code_of(function: &Bound<'_, PyAny>, shareable: bool) -> PyResult<Vec<u8>> {
+    let value = pickle(function)?;
+    let mut code = Vec::with_capacity(1 + value.size_bytes() as usize);
+    code.push(shareable.into());
+    value.parts().for_each(|(_, part)| code.extend_from_slice(part));
+    Ok(code)
+}
+
 /// Whether an executor may keep what [`load_function`] returns, for all tasks and threads. If not,
 /// a task could leave state in it, and it must be loaded for each.
 pub(crate) fn is_reusable(function: &Function) -> bool {
@@ -106,18 +125,26 @@ pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResu
     static EXTEND_PATH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static WITNESS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let key = (std::thread::current().id(), function.digest);
-    if let Some(entry) = LOADED.get(&key).filter(|entry| entry.witness.holds(entry.value.bind(py))) {
-        return Ok(entry.value.bind(py).clone());
+    let known = LOADED.get(&key);
+    if let Some(entry) = &known
+        && let Some(copy) = &entry.value
+        && entry.witness.holds(copy.bind(py))
+    {
+        return Ok(copy.bind(py).clone());
     }
 
-    EXTEND_PATH.import(py, FUNCTIONS, "extend_path")?.call1((PyBytes::new(py, &function.context),))?;
+    if !function.context.is_empty() {
+        EXTEND_PATH.import(py, FUNCTIONS, "extend_path")?.call1((PyBytes::new(py, &function.context),))?;
+    }
     let loaded =
         decode_value(py, function.code.get(1..).ok_or_else(|| malformed("a function has no code"))?)?;
-    if !is_reusable(function) {
-        let facts = WITNESS.import(py, FUNCTIONS, "witness_of_copy")?.call1((&loaded,))?;
-        if let Some(witness) = Witness::read(&facts)? {
-            LOADED.insert(key, Entry { witness, value: loaded.clone().unbind() }, function.code.len());
-        }
+    if !is_reusable(function) && known.is_none() {
+        let witness = Witness::read(&WITNESS.import(py, FUNCTIONS, "witness_of_copy")?.call1((&loaded,))?)?;
+        let (value, size_bytes) =
+            witness.as_ref().map(|_| (loaded.clone().unbind(), function.code.len())).unzip();
+        LOADED.insert(key, Entry { witness: witness.unwrap_or_default(), value }, size_bytes.unwrap_or(0));
+    } else if known.is_some_and(|entry| entry.value.is_some()) {
+        LOADED.insert(key, Entry { witness: Witness::default(), value: None }, 0);
     }
     Ok(loaded)
 }

@@ -17,11 +17,11 @@ use pyo3::{prelude::*, types::PyBytes};
 
 #[allow(unused_imports)]
 pub(crate) use self::{
-    arguments::{
-        Arguments, Constant, Encoder, Input, decode_arguments, encode_arguments, encode_native_arguments,
-    },
+    arguments::{Arguments, CONSTANT_FROM_BYTES, Constant, Encoder, Input, decode_arguments},
     failure::{decode_exception, encode_exception},
-    function::{encode_function, encode_function_as, is_reusable, load_function},
+    function::{
+        encode_function, encode_function_as, encode_shared, encode_stateless, is_reusable, load_function,
+    },
     layout::Encoded,
     value::{decode_mapping, decode_value, decode_vec, encode_value, estimate_size},
 };

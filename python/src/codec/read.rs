@@ -5,7 +5,7 @@ use pyo3::{
     exceptions::PyValueError,
     intern,
     prelude::*,
-    types::{PyBytes, PyDict, PyFrozenSet, PyList, PySet, PyString, PyTuple},
+    types::{PyBytes, PyDict, PyFrozenSet, PyList, PySet, PySlice, PyString, PyTuple},
 };
 use rmp::Marker;
 use smallvec::SmallVec;
@@ -105,6 +105,7 @@ impl<'a, 'py> Reader<'a, 'py> {
                 let class = self.object()?;
                 class.call_method1(intern!(py, "_make"), (PyTuple::new(py, self.array()?)?,))
             }
+            Escape::Slice => py.get_type::<PySlice>().call1((self.object()?, self.object()?, self.object()?)),
             Escape::Value => {
                 let marker = self.marker()?;
                 decode_at_depth(py, self.sized(marker)?, self.depth)

@@ -9,6 +9,7 @@ use pyo3::{
     types::{PyDict, PyList, PyString, PyTuple},
 };
 
+#[derive(Default)]
 pub(super) struct Witness(Vec<Fact>);
 
 struct Fact {

@@ -4,8 +4,11 @@
 //! then an [`Escape`], then what that describes.
 
 use pyo3::{
+    intern,
     prelude::*,
-    types::{PyBool, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PyString, PyTuple},
+    types::{
+        PyBool, PyBytes, PyDict, PyFloat, PyFrozenSet, PyInt, PyList, PySet, PySlice, PyString, PyTuple,
+    },
 };
 use rmp::encode::{self, ByteBuf};
 use rustc_hash::FxHashSet;
@@ -26,13 +29,15 @@ pub(crate) enum Escape {
     FrozenSet,
     /// The class follows, then an array of its items.
     NamedTuple,
+    /// Its start, stop and step follow.
+    Slice,
     /// Binary data follows, which is a whole value with its own tag.
     Value,
 }
 
 impl Escape {
     pub(super) fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Tuple, Self::Set, Self::FrozenSet, Self::NamedTuple, Self::Value]
+        [Self::Tuple, Self::Set, Self::FrozenSet, Self::NamedTuple, Self::Slice, Self::Value]
             .get(usize::from(byte))
             .copied()
     }
@@ -41,6 +46,12 @@ impl Escape {
 /// A tag and the MessagePack behind it.
 pub(crate) struct Writer {
     out: ByteBuf,
+}
+
+impl Default for Writer {
+    fn default() -> Self {
+        Self::new()
+    }
 }
 
 impl Writer {
@@ -170,6 +181,11 @@ impl Walk<'_> {
             self.first_sight(object, depth) && self.sorted(Escape::Set, set.iter(), depth)
         } else if let Ok(set) = object.cast_exact::<PyFrozenSet>() {
             self.sorted(Escape::FrozenSet, set.iter(), depth)
+        } else if object.is_exact_instance_of::<PySlice>() {
+            let py = object.py();
+            self.writer.escape(Escape::Slice);
+            let parts = [intern!(py, "start"), intern!(py, "stop"), intern!(py, "step")];
+            parts.into_iter().all(|part| object.getattr(part).is_ok_and(|part| self.item(&part, depth + 1)))
         } else {
             false
         }

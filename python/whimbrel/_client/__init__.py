@@ -1,5 +1,6 @@
 """``Client``, put together from one mixin for each job."""
 
+from whimbrel._client.collections import Collections
 from whimbrel._client.data import Data
 from whimbrel._client.lifecycle import Lifecycle
 from whimbrel._client.queries import Queries
@@ -8,6 +9,7 @@ from whimbrel._client.workers import Workers
 
 
 class Client(
+    Collections,
     Submitting,
     Tasks,
     Data,

@@ -36,7 +36,8 @@ def reduce_exception(error: BaseException) -> Any:
     cls = type(error)
     if not isinstance(cls.__reduce__, MethodDescriptorType) or cls.__reduce_ex__ is not object.__reduce_ex__:
         return NotImplemented
-    _, args, *rest = error.__reduce__()
+    reduced: Any = error.__reduce__()
+    _, args, *rest = reduced
     state = dict(rest[0] or {}) if rest else {}
     for base in cls.__mro__:
         if "__slots__" in vars(base):
@@ -186,7 +187,7 @@ def _load(described: _Description) -> BaseException:
 def _traceback(frames: list[tuple[str, str, int, str]]) -> TracebackType | None:
     import tblib
 
-    entry = None
+    entry: Any = None
     for file, name, line, module in reversed(frames):
         code = SimpleNamespace(co_filename=file, co_name=name)
         frame = SimpleNamespace(f_code=code, f_lineno=line, f_globals={"__name__": module, "__file__": file})

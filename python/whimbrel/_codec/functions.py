@@ -16,7 +16,7 @@ def funcname(function: Any) -> str:
     """The name that starts a task's key, as in Dask."""
     while isinstance(function, functools.partial):
         function = function.func
-    cls = type(function)
+    cls: Any = type(function)
     if "toolz" in cls.__module__ and cls.__name__ == "curry":
         return str(function.func_name)[:50]
     if "multipledispatch" in cls.__module__ and cls.__name__ == "Dispatcher":
@@ -35,6 +35,10 @@ def describe(function: Any) -> tuple[str, bytes, list[Fact] | None, bool]:
     """Its name, its context, proof that it is unchanged, and whether tasks may share one copy."""
     witness = Witness(function, is_copy=False)
     return funcname(function), search_path(), witness.facts, witness.shareable
+
+
+def is_shareable(obj: Any) -> bool:
+    return Witness(obj, is_copy=False).shareable
 
 
 def witness_of_copy(function: Any) -> list[Fact] | None:

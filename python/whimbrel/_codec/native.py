@@ -25,7 +25,8 @@ def simplify(obj: Any) -> Any:
         return list(obj)
     if isinstance(obj, memoryview):
         return obj.tobytes()
-    for base in (int, float, str, bytes):
+    bases: tuple[Any, ...] = (int, float, str, bytes)
+    for base in bases:
         if isinstance(obj, base) and cls is not base:
             return base(obj)
     if cls.__module__ in ("numpy", "array") and hasattr(obj, "tolist"):

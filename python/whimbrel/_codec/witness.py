@@ -111,6 +111,7 @@ class Witness:
 
     def _object(self, obj: Any) -> None:
         cls = type(obj)
+        name = f"{cls.__module__}.{cls.__name__}"
         if cls in (tuple, frozenset):
             self._follow(obj)
         elif cls in (list, set, dict):
@@ -141,7 +142,11 @@ class Witness:
             self._pending += [obj.start, obj.stop, obj.step]
         elif isinstance(obj, enum.Enum):
             self._pending += [cls, obj.value]
-        elif f"{cls.__module__}.{cls.__name__}" not in _UNCHANGING:
+        elif cls.__module__ == "numpy.dtypes" and obj.names is None and obj.metadata is None:
+            pass
+        elif name == "toolz.functoolz.Compose":
+            self._attributes(obj, obj, "first", "funcs")
+        elif name not in _UNCHANGING:
             raise _UnprovableError
 
     def _importable(self, definition: Any) -> None:
