@@ -1,8 +1,31 @@
-//! The worker: state machine, result store, executors and transfers.
+//! A Whimbrel worker: it runs tasks, stores their results, and serves them to peers and clients.
+//!
+//! [`Worker::builder`] starts one on the current tokio runtime, and [`main`] is a whole program with
+//! the flags of `whimbrel worker`. Either offers the Rust functions of a [`Registry`].
 
+mod args;
+mod builder;
+mod error;
 pub mod executor;
+mod handle;
 mod linux;
 #[doc(hidden)]
 pub mod machine;
+mod native;
 pub mod process;
+mod quantities;
+mod shell;
+mod signals;
 mod store;
+
+pub use whimbrel_protocol::Task;
+
+pub use self::{
+    args::{Args, main},
+    builder::Builder,
+    error::Error,
+    handle::Worker,
+    linux::{available_memory_bytes, available_slots},
+    native::{Registry, TaskError, stop_requested},
+    quantities::parse_memory_limit,
+};

@@ -22,7 +22,8 @@ pub fn available_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let machine_bytes = (system.totalram as u64).saturating_mul(system.mem_unit.into());
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    group_memory_bytes(&groups, Path::new("/sys/fs/cgroup")).map_or(machine_bytes, |bytes| bytes.min(machine_bytes))
+    group_memory_bytes(&groups, Path::new("/sys/fs/cgroup"))
+        .map_or(machine_bytes, |bytes| bytes.min(machine_bytes))
 }
 
 /// The least limit of the process's memory group and its ancestors. Inside a container only the
@@ -77,7 +78,8 @@ mod tests {
 
     #[test]
     fn the_tightest_ancestor_limits_a_version_2_group() {
-        let files = [("job/step/memory.max", "max\n"), ("job/memory.max", "700\n"), ("other/memory.max", "1\n")];
+        let files =
+            [("job/step/memory.max", "max\n"), ("job/memory.max", "700\n"), ("other/memory.max", "1\n")];
         assert_eq!(limit("0::/job/step\n", &files), Some(700));
         assert_eq!(limit("0::/job/step\n", &files[..1]), None);
     }

@@ -41,6 +41,16 @@ pub trait Launcher: Send + Sync + 'static {
     fn can_kill(&self) -> bool;
 }
 
+impl<L: Launcher + ?Sized> Launcher for Arc<L> {
+    fn launch(&self, setup: &Setup, host: Host) -> Box<dyn Executor> {
+        (**self).launch(setup, host)
+    }
+
+    fn can_kill(&self) -> bool {
+        (**self).can_kill()
+    }
+}
+
 /// What an executor knows of its worker.
 #[derive(Clone)]
 pub struct Setup {
@@ -124,7 +134,10 @@ pub struct Input {
 pub enum InputValue {
     Bytes(Blob),
     /// The value is the first `size_bytes` of the leased file.
-    Lease { lease: Arc<Lease>, size_bytes: u64 },
+    Lease {
+        lease: Arc<Lease>,
+        size_bytes: u64,
+    },
     /// The object that this job left in this executor.
     Resident(Ticket),
     /// The output of this earlier job, whose end the worker had not heard of. The consumer waits
@@ -144,23 +157,40 @@ pub enum Value {
 pub enum Output {
     Value(Value),
     /// It stays in the executor under the job's ticket, until freed. The size is an estimate.
-    Resident { size_bytes: u64 },
+    Resident {
+        size_bytes: u64,
+    },
 }
 
 /// What an executor reports, in the order that it happened.
 pub enum Event {
     /// It has started up, with these packages installed. A death before this is a failure to start.
-    Ready { versions: BTreeMap<String, String> },
+    Ready {
+        versions: BTreeMap<String, String>,
+    },
     /// Reported within a few milliseconds. It may be left out when the job's end is in the same batch.
     Started(Ticket),
-    Finished { ticket: Ticket, output: Output, duration: Duration },
-    Failed { ticket: Ticket, failure: Arc<Failure> },
+    Finished {
+        ticket: Ticket,
+        output: Output,
+        duration: Duration,
+    },
+    Failed {
+        ticket: Ticket,
+        failure: Arc<Failure>,
+    },
     /// A `Prior` input was not at hand. No user code ran, and the worker sends the task again.
     Bounced(Ticket),
     /// A running job gave up its slot (`true`), or took it again.
-    Seceded { ticket: Ticket, seceded: bool },
+    Seceded {
+        ticket: Ticket,
+        seceded: bool,
+    },
     /// The last event, after all that the executor reported before it died. `cause` completes the
     /// sentence "the executor …", as in `was killed by SIGSEGV`. `started` lists the jobs that had
     /// started and not ended.
-    Died { cause: String, started: Vec<Ticket> },
+    Died {
+        cause: String,
+        started: Vec<Ticket>,
+    },
 }

@@ -9,8 +9,8 @@ use smallvec::SmallVec;
 use whimbrel_protocol::{
     Attempt, Blob, KeySpec, TaskId,
     message::{
-        Assignment, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence, ResultInfo,
-        Runtime, Source,
+        Assignment, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence,
+        ResultInfo, Runtime, Source,
     },
 };
 
@@ -148,9 +148,12 @@ impl Machine {
             Runtime::Python if self.config.runs_python => Lane::Python,
             Runtime::Native => Lane::Native,
             Runtime::Constant if assignment.inputs.is_empty() => Lane::Constant,
-            Runtime::Constant => return Err(failed(FailureKind::Refused, "a constant takes no inputs".into())),
+            Runtime::Constant => {
+                return Err(failed(FailureKind::Refused, "a constant takes no inputs".into()));
+            }
             Runtime::Python => {
-                let message = format!("this worker cannot run the Python function {name}; start it with --python");
+                let message =
+                    format!("this worker cannot run the Python function {name}; start it with --python");
                 return Err(failed(FailureKind::UnknownFunction, message));
             }
             Runtime::Scattered => {
@@ -163,7 +166,11 @@ impl Machine {
             Source::Local => self.has_source(input.task),
             Source::Remote { .. } => true,
         };
-        if assignment.inputs.iter().all(obtainable) { Ok((function.clone(), lane)) } else { Err(Outcome::Returned) }
+        if assignment.inputs.iter().all(obtainable) {
+            Ok((function.clone(), lane))
+        } else {
+            Err(Outcome::Returned)
+        }
     }
 
     pub(super) fn has_source(&self, task: TaskId) -> bool {
@@ -202,7 +209,9 @@ impl Machine {
             record.missing = record.missing.saturating_add_signed(missing);
             record.unled = record.unled.saturating_add_signed(unled);
             match record.stage {
-                Stage::Sent(_) if record.missing == 0 => self.update(consumer, |flight| flight.parked = false),
+                Stage::Sent(_) if record.missing == 0 => {
+                    self.update(consumer, |flight| flight.parked = false)
+                }
                 _ => self.restage(consumer),
             }
         }

@@ -41,7 +41,8 @@ pub(super) struct Load {
 impl Load {
     /// Adds (`sign` 1) or removes (-1) the attempt's job, if it has one.
     pub(super) fn count(&mut self, record: &Record, sign: i64) {
-        let Some(flight) = record.flight().filter(|flight| !flight.seceded && record.lane != Lane::Constant) else {
+        let Some(flight) = record.flight().filter(|flight| !flight.seceded && record.lane != Lane::Constant)
+        else {
             return;
         };
         let slots = sign * i64::from(record.slots);
@@ -87,8 +88,8 @@ impl Machine {
         }
         let slots = self.config.slots;
         // Waiting until half is used up makes batches, and each batch costs one write.
-        let refill = 2 * self.load.quick_us <= self.load.budget_us(slots)
-            && self.tickets.len() <= MAX_JOBS / 2;
+        let refill =
+            2 * self.load.quick_us <= self.load.budget_us(slots) && self.tickets.len() <= MAX_JOBS / 2;
         let mut may_follow = refill;
         while self.tickets.len() < MAX_JOBS {
             let ready = self.ready.first().copied();
@@ -100,7 +101,8 @@ impl Machine {
             let quick_us = self.quick_us(record);
             let fits_ahead = refill
                 && self.load.is_uniform_with(record)
-                && quick_us.is_some_and(|cost| self.load.quick_us + i64::from(cost) <= self.load.budget_us(slots));
+                && quick_us
+                    .is_some_and(|cost| self.load.quick_us + i64::from(cost) <= self.load.budget_us(slots));
 
             if following {
                 if quick_us.is_none() {

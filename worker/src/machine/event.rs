@@ -39,9 +39,17 @@ pub enum Event {
     Executor(Lane, Report),
     /// A value came from a peer, or with no `fetch` from a client. A client's value must wait while
     /// the link is dialled and not yet welcomed. It is dropped unless `Keep` follows.
-    Arrived { fetch: Option<FetchId>, task: TaskId, result: ResultInfo },
+    Arrived {
+        fetch: Option<FetchId>,
+        task: TaskId,
+        result: ResultInfo,
+    },
     /// The peer has the value, but it will not serialise or there is no room for it here.
-    Unfetchable { fetch: FetchId, task: TaskId, failure: Arc<Failure> },
+    Unfetchable {
+        fetch: FetchId,
+        task: TaskId,
+        failure: Arc<Failure>,
+    },
     /// Ends each fetch that was not aborted. The peer did not give what has not arrived by now.
     FetchEnded(FetchId),
     /// The store cannot read this result back.
@@ -60,16 +68,31 @@ pub enum Event {
 /// What an executor says. Values are left out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Report {
-    Ready { versions: BTreeMap<String, String> },
+    Ready {
+        versions: BTreeMap<String, String>,
+    },
     Started(Ticket),
     /// The answer to a `Withdraw` that succeeded. One that fails has none.
     Withdrawn(Ticket),
     /// The value is dropped unless `Keep` follows.
-    Finished { ticket: Ticket, result: ResultInfo, duration_us: u64 },
-    Failed { ticket: Ticket, failure: Arc<Failure> },
+    Finished {
+        ticket: Ticket,
+        result: ResultInfo,
+        duration_us: u64,
+    },
+    Failed {
+        ticket: Ticket,
+        failure: Arc<Failure>,
+    },
     Bounced(Ticket),
-    Seceded { ticket: Ticket, seceded: bool },
-    Died { cause: String, started: Vec<Ticket> },
+    Seceded {
+        ticket: Ticket,
+        seceded: bool,
+    },
+    Died {
+        cause: String,
+        started: Vec<Ticket>,
+    },
 }
 
 impl Report {
@@ -101,10 +124,17 @@ pub enum Instruction {
     Kill(Lane),
     /// The Python executor may unload this function.
     Forget(Digest),
-    Fetch { id: FetchId, peer: Contact, tasks: Vec<TaskId> },
+    Fetch {
+        id: FetchId,
+        peer: Contact,
+        tasks: Vec<TaskId>,
+    },
     AbortFetch(FetchId),
     /// The scheduler has closed the worker.
-    End { reason: String, refused: bool },
+    End {
+        reason: String,
+        refused: bool,
+    },
 }
 
 /// A job, less the values of its stored inputs.

@@ -114,7 +114,8 @@ impl Fetches {
     /// Queues the result with the least busy holder that has not been tried.
     fn place(&mut self, task: TaskId, mut wanted: Wanted, now: Duration) {
         wanted.untried.retain(|holder| self.peers.contains_key(holder));
-        let busy = |holder: &WorkerId| self.peers.get(holder).map(|peer| (peer.queue.len(), peer.request.is_some()));
+        let busy =
+            |holder: &WorkerId| self.peers.get(holder).map(|peer| (peer.queue.len(), peer.request.is_some()));
         let holder = wanted.untried.iter().copied().min_by_key(busy);
         wanted.place = match holder.and_then(|holder| self.peers.get_mut(&holder)) {
             Some(peer) => {
@@ -163,9 +164,12 @@ impl Fetches {
         for (&task, wanted) in &self.wanted {
             let placed = match wanted.place {
                 Place::Queued(id) => self.peers.get(&id).is_some_and(|peer| {
-                    peer.queue.contains(&(wanted.precedence, task)) && (peer.request.is_some() || self.due.contains(&id))
+                    peer.queue.contains(&(wanted.precedence, task))
+                        && (peer.request.is_some() || self.due.contains(&id))
                 }),
-                Place::Requested(id) => self.requests.get(&id).is_some_and(|request| request.tasks.contains(&task)),
+                Place::Requested(id) => {
+                    self.requests.get(&id).is_some_and(|request| request.tasks.contains(&task))
+                }
                 Place::Hopeless { until } => self.hopeless.contains(&(until, task)),
             };
             if !placed {
@@ -193,7 +197,8 @@ impl Machine {
             fetches.requests.values().fold(0u64, |sum, request| sum.saturating_add(request.size_bytes))
         };
         while self.fetches.requests.len() < MOST_REQUESTS && in_flight(&self.fetches) < MOST_BYTES_IN_FLIGHT {
-            let head = |id: &WorkerId| self.fetches.peers.get(id).and_then(|peer| peer.queue.first().copied());
+            let head =
+                |id: &WorkerId| self.fetches.peers.get(id).and_then(|peer| peer.queue.first().copied());
             let Some(peer) = self.fetches.due.iter().copied().min_by_key(head) else { return };
             self.fetches.due.remove(&peer);
             self.request(peer, out);
@@ -226,7 +231,13 @@ impl Machine {
         }
     }
 
-    pub(super) fn arrived(&mut self, fetch: Option<FetchId>, task: TaskId, result: ResultInfo, out: &mut Out) {
+    pub(super) fn arrived(
+        &mut self,
+        fetch: Option<FetchId>,
+        task: TaskId,
+        result: ResultInfo,
+        out: &mut Out,
+    ) {
         let expected = fetch.is_none_or(|id| self.fetches.is_requested(task, id));
         if expected && !self.results.contains_key(&task) && !self.attempts.contains_key(&task) {
             self.fetches.remove(task);
@@ -235,7 +246,13 @@ impl Machine {
         }
     }
 
-    pub(super) fn unfetchable(&mut self, fetch: FetchId, task: TaskId, failure: &Arc<Failure>, out: &mut Out) {
+    pub(super) fn unfetchable(
+        &mut self,
+        fetch: FetchId,
+        task: TaskId,
+        failure: &Arc<Failure>,
+        out: &mut Out,
+    ) {
         if !self.fetches.is_requested(task, fetch) {
             return;
         }

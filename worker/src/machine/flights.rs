@@ -54,7 +54,16 @@ enum Fate {
 
 impl Flight {
     pub(super) fn new(ticket: Ticket, quick_us: Option<u32>, parked: bool, leads: bool) -> Self {
-        Self { ticket, quick_us, parked, leads, seceded: false, run: None, withdrawing: false, fate: Fate::Run }
+        Self {
+            ticket,
+            quick_us,
+            parked,
+            leads,
+            seceded: false,
+            run: None,
+            withdrawing: false,
+            fate: Fate::Run,
+        }
     }
 }
 
@@ -160,7 +169,10 @@ impl Machine {
         let Some(flight) = record.flight().filter(|flight| flight.run.is_none()) else { return };
         let (fate, now) = (flight.fate, self.now);
         if record.alone && self.can_kill(record.lane) {
-            self.tell_if_up(FromWorker::Running { task, attempt: record.attempt, elapsed: Duration::ZERO }, out);
+            self.tell_if_up(
+                FromWorker::Running { task, attempt: record.attempt, elapsed: Duration::ZERO },
+                out,
+            );
         }
         self.running.insert(task);
         self.update(task, |flight| {
@@ -190,7 +202,9 @@ impl Machine {
     }
 
     pub(super) fn take_back(&mut self, task: TaskId, attempt: Attempt, stop: bool, out: &mut Out) {
-        let Some(record) = self.attempts.get(&task).filter(|record| record.attempt == attempt) else { return };
+        let Some(record) = self.attempts.get(&task).filter(|record| record.attempt == attempt) else {
+            return;
+        };
         let Some(flight) = record.flight() else { return self.end(task, Outcome::Returned, out) };
         match (flight.run.is_some(), stop) {
             (true, true) => self.interrupt(task, Fate::Stop, out),
@@ -290,7 +304,8 @@ impl Machine {
             let record = &self.attempts[&task];
             let Some(flight @ &Flight { run: Some(run), .. }) = record.flight() else { continue };
             let (attempt, elapsed) = (record.attempt, now - run.since);
-            let (overdue, stuck) = (due(Self::time_limit_at(record, run)), due(self.kill_at(record, flight, run)));
+            let (overdue, stuck) =
+                (due(Self::time_limit_at(record, run)), due(self.kill_at(record, flight, run)));
             if due(Some(run.next_report)) {
                 turned_slow |= flight.quick_us.is_some();
                 self.tell_if_up(FromWorker::Running { task, attempt, elapsed }, out);

@@ -30,11 +30,18 @@ enum Phase {
     /// It is launched at the next tick.
     Due,
     Starting,
-    Up { since: Duration },
+    Up {
+        since: Duration,
+    },
     /// Killed. With a failure, the jobs that had started are to blame.
-    Dying { blame: Option<Arc<Failure>> },
+    Dying {
+        blame: Option<Arc<Failure>>,
+    },
     /// It will not start. It is launched again when a task needs it after `until`, or a call does.
-    Broken { failure: Arc<Failure>, until: Duration },
+    Broken {
+        failure: Arc<Failure>,
+        until: Duration,
+    },
 }
 
 impl Life {
@@ -226,7 +233,8 @@ impl Machine {
         life.strikes = if any_ran || strikes == 0 { 0 } else { life.strikes.saturating_add(strikes) };
         (life.heavy, life.heavy_and_idle_since) = (false, None);
         if let Some(blame) = blame.as_ref().filter(|_| life.strikes >= MOST_STRIKES) {
-            let failure = Failure::shared(blame.kind, format!("this worker cannot start an executor: {blame}"));
+            let failure =
+                Failure::shared(blame.kind, format!("this worker cannot start an executor: {blame}"));
             life.phase = Phase::Broken { failure, until: now + BROKEN_FOR };
         }
         blame

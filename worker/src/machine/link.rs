@@ -22,7 +22,9 @@ impl Machine {
         Inventory {
             results: self.results.iter().map(|(task, held)| (*task, held.info())).collect(),
             attempts: (self.attempts.iter())
-                .map(|(task, record)| (*task, record.attempt, booking(record.options.as_ref().map(|o| &o.booking))))
+                .map(|(task, record)| {
+                    (*task, record.attempt, booking(record.options.as_ref().map(|o| &o.booking)))
+                })
                 .collect(),
             unsettled: (self.unsettled.iter())
                 .map(|(&(task, attempt), outcome)| (task, attempt, outcome.clone()))

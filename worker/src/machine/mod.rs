@@ -152,6 +152,9 @@ impl Machine {
 
     /// Whether it has no attempt, result, fetch or unsettled failure.
     pub fn is_empty(&self) -> bool {
-        self.attempts.is_empty() && self.results.is_empty() && self.unsettled.is_empty() && self.fetches.is_empty()
+        self.attempts.is_empty()
+            && self.results.is_empty()
+            && self.unsettled.is_empty()
+            && self.fetches.is_empty()
     }
 }

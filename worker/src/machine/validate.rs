@@ -34,7 +34,10 @@ impl Machine {
                 Stage::Following => drop(followers.insert((record.precedence, task))),
                 Stage::Ready => drop(ready.insert((record.precedence, task))),
                 Stage::Sent(flight) => {
-                    ensure!(self.tickets.get(&flight.ticket) == Some(&task), "{task:?} has an unlisted ticket");
+                    ensure!(
+                        self.tickets.get(&flight.ticket) == Some(&task),
+                        "{task:?} has an unlisted ticket"
+                    );
                     flights += 1;
                     running.extend(flight.run.map(|_| task));
                 }
@@ -49,7 +52,10 @@ impl Machine {
 
         let residents = self.results.values().filter(|held| held.resident).count();
         let actors = self.results.values().filter(|held| held.actor).count();
-        ensure!((residents, actors) == (self.residents as usize, self.actors as usize), "residents are miscounted");
+        ensure!(
+            (residents, actors) == (self.residents as usize, self.actors as usize),
+            "residents are miscounted"
+        );
         ensure!(residents == 0 || self.python.may_have_jobs(), "a resident has outlived its executor");
         for &task in self.results.keys() {
             ensure!(!self.fetches.covers(task), "{task:?} is stored and being fetched");
@@ -61,7 +67,8 @@ impl Machine {
         ensure!(!self.results.contains_key(&task), "{task:?} is stored and being made");
         ensure!(!self.fetches.covers(task), "{task:?} is being made and fetched");
         let missing: BTreeSet<_> = record.needs().filter(|input| !self.results.contains_key(input)).collect();
-        let leads = |input| self.attempts.get(input).and_then(Record::flight).is_some_and(|flight| flight.leads);
+        let leads =
+            |input| self.attempts.get(input).and_then(Record::flight).is_some_and(|flight| flight.leads);
         let unled = missing.iter().filter(|input| !leads(input)).count();
         ensure!(
             (missing.len(), unled) == (record.missing as usize, record.unled as usize),

@@ -23,7 +23,8 @@ const POOL_BYTES_WITH_NO_LIMIT: u64 = 2 << 30;
 static OPEN_FILES: LazyLock<u64> = LazyLock::new(|| {
     let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
     let (current, wanted) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX).min(1 << 20));
-    let raised = current < wanted && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok();
+    let raised =
+        current < wanted && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok();
     if raised { wanted } else { current }
 });
 

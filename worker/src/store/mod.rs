@@ -26,6 +26,16 @@ use crate::executor::Ticket;
 /// A value this small takes no more memory than a note of where it was spilled to.
 const NEVER_SPILLED_BYTES: u64 = 64;
 
+/// Runs work that may block, away from the runtime's thread.
+pub(crate) async fn off_thread<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> T {
+    match tokio::task::spawn_blocking(work).await.map_err(tokio::task::JoinError::try_into_panic) {
+        Ok(value) => value,
+        Err(Ok(panic)) => std::panic::resume_unwind(panic),
+        // The runtime is shutting down, and is about to drop the caller.
+        Err(Err(_)) => std::future::pending().await,
+    }
+}
+
 /// A handle that threads share.
 #[derive(Clone)]
 pub(crate) struct Store(Arc<Shared>);
@@ -172,7 +182,8 @@ impl State {
         self.next_stamp += 1;
         self.by_use.push_back((entry.stamp, task));
         if self.by_use.len() > 2 * self.entries.len() + 1024 {
-            self.by_use.retain(|(stamp, task)| self.entries.get(task).is_some_and(|entry| entry.stamp == *stamp));
+            self.by_use
+                .retain(|(stamp, task)| self.entries.get(task).is_some_and(|entry| entry.stamp == *stamp));
         }
     }
 }

@@ -50,7 +50,8 @@ impl Pool {
 
     /// An unleased segment of about this size, and the size that it has.
     pub(super) fn take(&mut self, size_bytes: u64) -> Option<(Counted, u64)> {
-        let larger = self.by_size.range((size_bytes, 0)..=(size_bytes.saturating_add(size_bytes / 2), u64::MAX));
+        let larger =
+            self.by_size.range((size_bytes, 0)..=(size_bytes.saturating_add(size_bytes / 2), u64::MAX));
         let smaller = self.by_size.range((size_bytes / 2, 0)..(size_bytes, 0)).rev();
         let mut candidates = larger.take(MOST_CANDIDATES).chain(smaller.take(MOST_CANDIDATES));
         let (&key, _) = candidates.find(|(_, counted)| !counted.segment.is_leased())?;

@@ -6,11 +6,12 @@ use std::{
 };
 
 use whimbrel_protocol::{
-    Segment,
+    Blob, Segment,
     message::{Failure, FailureKind},
 };
 
-use super::{Shared, State, Store, budget::Descriptor, disk, pool::Counted};
+use super::{Form, Shared, State, Store, budget::Descriptor, disk, off_thread, pool::Counted};
+use crate::executor::SHARED_VALUE_BYTES;
 
 /// Room for one value, which is written at the start of its segment. It counts against the memory
 /// limit until it is dropped, and its segment is then reused once nobody leases it.
@@ -31,6 +32,16 @@ impl Room {
         self.size_bytes
     }
 
+    /// Writes part of the value. It may block.
+    pub(crate) fn fill(&self, bytes: &[u8], offset: u64) -> Result<(), Arc<Failure>> {
+        self.segment().write_at(bytes, offset).map_err(|error| match self.store.upgrade() {
+            Some(store) if self.on_disk => Store(store).no_room(self.size_bytes, &error.to_string()),
+            _ => {
+                Failure::shared(FailureKind::Memory, format!("cannot put a result in shared memory: {error}"))
+            }
+        })
+    }
+
     pub(super) fn is_on_disk(&self) -> bool {
         self.on_disk
     }
@@ -38,7 +49,9 @@ impl Room {
 
 impl Drop for Room {
     fn drop(&mut self) {
-        let (Some(store), Some(segment)) = (self.store.upgrade().map(Store), self.segment.take()) else { return };
+        let (Some(store), Some(segment)) = (self.store.upgrade().map(Store), self.segment.take()) else {
+            return;
+        };
         let mut state = store.0.state.lock();
         if self.on_disk {
             return store.discard(&mut state, Some(segment));
@@ -59,8 +72,17 @@ impl Store {
             return Ok(room);
         }
         let store = self.clone();
-        let found = tokio::task::spawn_blocking(move || store.room_blocking(size_bytes)).await;
-        found.unwrap_or_else(|_| Err(Failure::shared(FailureKind::Disconnected, "the worker is ending")))
+        off_thread(move || store.room_blocking(size_bytes)).await
+    }
+
+    /// The form in which to keep these bytes.
+    pub(crate) async fn form_for(&self, bytes: Blob) -> Result<Form, Arc<Failure>> {
+        let size_bytes = bytes.len() as u64;
+        if size_bytes < SHARED_VALUE_BYTES {
+            return self.admit(size_bytes).map(|()| Form::Heap(bytes));
+        }
+        let room = self.room(size_bytes).await?;
+        off_thread(move || room.fill(&bytes, 0).map(|()| Form::Room(Arc::new(room)))).await
     }
 
     pub(crate) fn room_blocking(&self, size_bytes: u64) -> Result<Room, Arc<Failure>> {
@@ -90,7 +112,11 @@ impl Store {
     }
 
     /// `None` if it would take the store past `most_bytes`.
-    fn room_in_memory(&self, size_bytes: u64, most_bytes: fn(&Self, &State) -> u64) -> Option<io::Result<Room>> {
+    fn room_in_memory(
+        &self,
+        size_bytes: u64,
+        most_bytes: fn(&Self, &State) -> u64,
+    ) -> Option<io::Result<Room>> {
         let mut state = self.0.state.lock();
         state.memory_bytes =
             state.memory_bytes.checked_add(size_bytes).filter(|sum| *sum <= most_bytes(self, &state))?;

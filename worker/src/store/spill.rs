@@ -36,8 +36,10 @@ impl Store {
             return;
         }
         let store = self.clone();
-        let spawned = std::thread::Builder::new().name("whimbrel-spill".into()).spawn(move || store.do_chores());
-        state.janitor_runs = spawned.inspect_err(|error| tracing::warn!(%error, "cannot start a thread")).is_ok();
+        let spawned =
+            std::thread::Builder::new().name("whimbrel-spill".into()).spawn(move || store.do_chores());
+        state.janitor_runs =
+            spawned.inspect_err(|error| tracing::warn!(%error, "cannot start a thread")).is_ok();
     }
 
     fn do_chores(&self) {
@@ -46,14 +48,17 @@ impl Store {
         loop {
             let excess_bytes = self.pool_excess_bytes(&state);
             let dropped = (state.pool.trim(excess_bytes), std::mem::take(&mut state.trash));
-            let must_spill = self.must_spill(&state) || (Descriptor::are_short() && state.spillable_bytes > 0);
+            let must_spill =
+                self.must_spill(&state) || (Descriptor::are_short() && state.spillable_bytes > 0);
             if !dropped.0.is_empty() || !dropped.1.is_empty() {
                 MutexGuard::unlocked(&mut state, || drop(dropped));
             } else if must_spill && retry_at <= Instant::now() {
                 if !MutexGuard::unlocked(&mut state, || self.spill_some()) {
                     retry_at = Instant::now() + RETRY_AFTER;
                 }
-            } else if let Some(until) = state.pool.next_expiry().into_iter().chain(must_spill.then_some(retry_at)).min() {
+            } else if let Some(until) =
+                state.pool.next_expiry().into_iter().chain(must_spill.then_some(retry_at)).min()
+            {
                 self.0.chores.wait_until(&mut state, until);
             } else {
                 state.disk_error = None;
@@ -84,7 +89,8 @@ impl Store {
             Ok(forms) => {
                 for (victim, form) in victims.iter().zip(forms) {
                     state.total_spilled_bytes += form.size_bytes();
-                    let held = state.entries.get(&victim.task).is_some_and(|entry| victim.is_still(&entry.form));
+                    let held =
+                        state.entries.get(&victim.task).is_some_and(|entry| victim.is_still(&entry.form));
                     replaced.push(if held { state.insert(victim.task, form) } else { Some(form) });
                 }
                 None
@@ -114,7 +120,9 @@ impl Store {
         }
         let chunk = disk.append(&self.0.directory, size_bytes, |pack, offset| match source {
             Some(source) => disk::copy(source, pack, offset, size_bytes),
-            None => pack.write_all_at(&victims.iter().map(Victim::bytes).collect::<Vec<_>>().concat(), offset),
+            None => {
+                pack.write_all_at(&victims.iter().map(Victim::bytes).collect::<Vec<_>>().concat(), offset)
+            }
         })?;
         let mut end = 0;
         let packed = victims.iter().map(|victim| {

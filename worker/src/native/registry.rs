@@ -1,0 +1,90 @@
+//! The Rust functions that a worker offers, by name.
+
+use std::{collections::BTreeMap, fmt, sync::Arc};
+
+use serde::{Serialize, de::DeserializeOwned};
+use whimbrel_protocol::{Task, value::MESSAGE_PACK};
+
+/// Any error can end a task. Its message reaches the caller, followed by those of its sources.
+pub type TaskError = Box<dyn std::error::Error + Send + Sync>;
+
+/// Takes a MessagePack array, and returns a tagged value or the message of a failure.
+pub(super) type Erased = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
+
+/// Rust functions that a worker can run.
+///
+/// ```
+/// use whimbrel_worker::{Registry, Task};
+///
+/// const PARSE: Task<(String,), i64> = Task::new("parse");
+/// let registry = Registry::new().register(PARSE, |(text,)| Ok(text.parse()?));
+/// assert_eq!(registry.names().collect::<Vec<_>>(), ["parse"]);
+/// ```
+#[derive(Clone, Default)]
+pub struct Registry {
+    functions: BTreeMap<&'static str, Arc<Erased>>,
+}
+
+impl Registry {
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Adds a function, in place of any earlier one of that name. It runs on a thread of its own,
+    /// so it may block.
+    #[must_use]
+    pub fn register<A, R, F>(mut self, task: Task<A, R>, function: F) -> Self
+    where
+        A: DeserializeOwned,
+        R: Serialize,
+        F: Fn(A) -> Result<R, TaskError> + Send + Sync + 'static,
+    {
+        let name = task.name();
+        let erased = move |arguments: &[u8]| {
+            let arguments = decode(arguments).map_err(|error| {
+                format!("the arguments of {name} are not {}: {error}", std::any::type_name::<A>())
+            })?;
+            let result = function(arguments).map_err(|error| with_sources(&*error))?;
+            let mut value = Vec::with_capacity(24);
+            value.push(MESSAGE_PACK);
+            rmp_serde::encode::write_named(&mut value, &result)
+                .map_err(|error| format!("the result of {name} will not serialise: {error}"))?;
+            Ok(value)
+        };
+        self.functions.insert(name, Arc::new(erased));
+        self
+    }
+
+    /// In alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        self.functions.keys().copied()
+    }
+
+    pub(crate) fn extend(&mut self, other: Self) {
+        self.functions.extend(other.functions);
+    }
+
+    pub(super) fn get(&self, name: &str) -> Option<&Erased> {
+        self.functions.get(name).map(|function| &**function)
+    }
+}
+
+impl fmt::Debug for Registry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_set().entries(self.names()).finish()
+    }
+}
+
+fn decode<A: DeserializeOwned>(arguments: &[u8]) -> Result<A, rmp_serde::decode::Error> {
+    const EMPTY_ARRAY: &[u8] = &[0x90];
+    const NIL: &[u8] = &[0xc0];
+    // Serde writes `()` as nil, where Python sends no arguments.
+    rmp_serde::from_slice(arguments).or_else(|error| {
+        if arguments == EMPTY_ARRAY { rmp_serde::from_slice(NIL).or(Err(error)) } else { Err(error) }
+    })
+}
+
+fn with_sources(error: &(dyn std::error::Error + 'static)) -> String {
+    let chain = std::iter::successors(Some(error), |error| error.source());
+    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+}

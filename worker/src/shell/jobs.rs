@@ -1,0 +1,364 @@
+//! Between the machine and the executors: jobs get their inputs here, and outputs become results.
+
+use std::{sync::Arc, time::Duration};
+
+use rustc_hash::FxHashMap;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    task::AbortHandle,
+};
+use whimbrel_protocol::{
+    Blob,
+    message::{Failure, FailureKind, INLINE_RESULT_BYTES, ResultInfo},
+};
+
+use super::{
+    Command, Shell,
+    access::{Readable, Unread},
+};
+use crate::{
+    executor::{
+        self, Executor, Host, Input, InputValue, Job, Output, Reply, SHARED_VALUE_BYTES, Ticket, Value,
+    },
+    machine::{Dispatch, Event, Lane, Report, Supply},
+    native::Threads,
+    store::{Form, Resident, Stored},
+};
+
+/// How long a job that may end the whole worker waits for the news of its start to leave.
+const ANNOUNCE_FOR: Duration = Duration::from_millis(50);
+/// A job that ran for less has not filled much memory.
+const LEAKY_FROM: Duration = Duration::from_millis(5);
+
+/// The executor of one lane, and what belongs to its life.
+#[derive(Default)]
+pub(super) struct Seat {
+    executor: Option<Box<dyn Executor>>,
+    events: Option<mpsc::UnboundedReceiver<Vec<executor::Event>>>,
+    /// Counts the executors of this lane.
+    life: u64,
+    dying: bool,
+    /// Says how it died, to calls that it left unanswered.
+    death: watch::Sender<Option<String>>,
+    /// Jobs that leave at the end of this turn.
+    batch: Vec<Job>,
+    /// Jobs whose inputs are being read back or serialised.
+    staged: FxHashMap<Ticket, AbortHandle>,
+    /// The residents that jobs name, which must outlive them.
+    pinned: FxHashMap<Ticket, Vec<Arc<Resident>>>,
+    jobs: usize,
+    /// Calls that wait for the next executor.
+    calls: Vec<(Blob, Reply<Blob>)>,
+}
+
+impl Seat {
+    pub(super) async fn next_events(&mut self) -> Vec<executor::Event> {
+        let Some(events) = &mut self.events else { return std::future::pending().await };
+        let died = || vec![executor::Event::Died { cause: "went away".into(), started: Vec::new() }];
+        events.recv().await.unwrap_or_else(died)
+    }
+
+    pub(super) fn ready_events(&mut self) -> Option<Vec<executor::Event>> {
+        self.events.as_mut()?.try_recv().ok()
+    }
+
+    pub(super) fn has_events(&self) -> bool {
+        self.events.as_ref().is_some_and(|events| !events.is_empty())
+    }
+
+    pub(super) fn pid(&self) -> Option<u32> {
+        self.executor.as_ref()?.pid()
+    }
+
+    pub(super) fn has_work(&self) -> bool {
+        self.jobs > 0 || self.death.receiver_count() > 0
+    }
+
+    /// Returns once the executor has died.
+    pub(super) async fn close(&mut self) {
+        self.staged.values().for_each(AbortHandle::abort);
+        let Some(executor) = &mut self.executor else { return };
+        executor.close();
+        while !matches!(self.next_events().await.last(), Some(executor::Event::Died { .. })) {}
+    }
+}
+
+impl Shell {
+    fn seat(&mut self, lane: Lane) -> &mut Seat {
+        if lane == Lane::Python { &mut self.python } else { &mut self.native }
+    }
+
+    /// The lane's executor, which has by now been sent all of its jobs.
+    pub(super) fn executor(&mut self, lane: Lane) -> Option<&mut Box<dyn Executor>> {
+        let cluster = self.machine.cluster();
+        let seat = self.seat(lane);
+        let executor = seat.executor.as_mut()?;
+        if let Some(cluster) = cluster.filter(|_| !seat.batch.is_empty()) {
+            executor.send(cluster, std::mem::take(&mut seat.batch));
+        }
+        Some(executor)
+    }
+
+    pub(super) fn launch(&mut self, lane: Lane) {
+        let (host, events) = Host::new(self.access.store.clone());
+        let executor = match &self.launcher {
+            Some(launcher) if lane == Lane::Python => launcher.launch(&self.setup, host),
+            _ => Box::new(Threads::launch(self.registry.clone(), self.setup.slots, host)),
+        };
+        if lane == Lane::Python {
+            self.watch.executor_changed(executor.pid());
+        }
+        let seat = self.seat(lane);
+        (seat.executor, seat.events) = (Some(executor), Some(events));
+        for (payload, reply) in std::mem::take(&mut seat.calls) {
+            self.call(payload, reply);
+        }
+    }
+
+    pub(super) fn kill(&mut self, lane: Lane) {
+        self.seat(lane).dying = true;
+        if let Some(executor) = self.executor(lane) {
+            executor.kill();
+        }
+    }
+
+    pub(super) fn withdraw(&mut self, lane: Lane, ticket: Ticket) {
+        let staged = self.seat(lane).staged.remove(&ticket).inspect(AbortHandle::abort);
+        if staged.is_some() || self.executor(lane).is_some_and(|executor| executor.withdraw(ticket)) {
+            self.report_later(lane, Report::Withdrawn(ticket));
+        }
+    }
+
+    pub(super) fn dispatch(&mut self, dispatch: Dispatch) {
+        let Dispatch { lane, ticket, task, key, function, arguments, inputs, actor, announced } = dispatch;
+        if lane == Lane::Constant {
+            return self.store_constant(ticket, arguments);
+        }
+        self.watch.busy |= lane == Lane::Python;
+        self.seat(lane).jobs += 1;
+        let mut job = Job { ticket, task, key, function, arguments, inputs: Default::default(), actor };
+        let mut unread = Vec::new();
+        for (task, supply) in inputs {
+            let value = match supply {
+                Supply::Inline(bytes) => InputValue::Bytes(bytes),
+                Supply::Prior(ticket) => InputValue::Prior(ticket),
+                Supply::Stored => match self.access.find(task) {
+                    Ok(Stored::Bytes(bytes)) => InputValue::Bytes(bytes),
+                    Ok(Stored::Lease(lease)) => Readable::Lease(lease).into(),
+                    Ok(Stored::Resident(resident)) if lane == Lane::Python => {
+                        let value = InputValue::Resident(resident.ticket);
+                        self.python.pinned.entry(ticket).or_default().push(resident);
+                        value
+                    }
+                    Ok(stored) => {
+                        unread.push((job.inputs.len(), stored));
+                        InputValue::Bytes(Blob::default())
+                    }
+                    Err(why) => return self.report_later(lane, unsent(ticket, why)),
+                },
+            };
+            job.inputs.push(Input { task, value });
+        }
+        if unread.is_empty() && !announced {
+            return self.seat(lane).batch.push(job);
+        }
+
+        let access = self.access.clone();
+        let staging = tokio::spawn(async move {
+            let reading = async {
+                for (position, stored) in unread {
+                    let input = &mut job.inputs[position];
+                    input.value = access.read(input.task, stored).await?.into();
+                }
+                if announced {
+                    tokio::time::sleep(ANNOUNCE_FOR).await;
+                }
+                Ok(Box::new(job))
+            };
+            access.command(Command::Staged { lane, ticket, job: reading.await });
+        });
+        self.seat(lane).staged.insert(ticket, staging.abort_handle());
+    }
+
+    pub(super) fn staged(&mut self, lane: Lane, ticket: Ticket, job: Result<Box<Job>, Unread>) {
+        if self.seat(lane).staged.remove(&ticket).is_some() {
+            match job {
+                Ok(job) => self.seat(lane).batch.push(*job),
+                Err(why) => self.report(lane, unsent(ticket, why), None),
+            }
+        }
+    }
+
+    fn store_constant(&mut self, ticket: Ticket, value: Blob) {
+        let (access, size_bytes) = (self.access.clone(), value.len() as u64);
+        if size_bytes < SHARED_VALUE_BYTES {
+            let form = access.store.admit(size_bytes).map(|()| Form::Heap(value));
+            return access.command(Command::Constant { ticket, form });
+        }
+        tokio::spawn(async move {
+            access.command(Command::Constant { ticket, form: access.store.form_for(value).await });
+        });
+    }
+
+    pub(super) fn made(
+        &mut self,
+        lane: Lane,
+        ticket: Ticket,
+        form: Result<Form, Arc<Failure>>,
+        took: Duration,
+    ) {
+        match form {
+            Ok(form) => {
+                let report = Report::Finished { ticket, result: describe(&form), duration_us: micros(took) };
+                self.report(lane, report, Some(form));
+            }
+            Err(failure) => self.report(lane, Report::Failed { ticket, failure }, None),
+        }
+    }
+
+    pub(super) fn hear(&mut self, lane: Lane, events: Vec<executor::Event>) {
+        use executor::Event as Heard;
+        for event in events {
+            let report = match event {
+                Heard::Finished { ticket, output, duration } => {
+                    self.watch.stale |= lane == Lane::Python && duration >= LEAKY_FROM;
+                    self.finished(lane, ticket, output, duration);
+                    continue;
+                }
+                Heard::Died { cause, started } => return self.died(lane, cause, started),
+                Heard::Ready { versions } => Report::Ready { versions },
+                Heard::Started(ticket) => Report::Started(ticket),
+                Heard::Failed { ticket, failure } => Report::Failed { ticket, failure },
+                Heard::Bounced(ticket) => Report::Bounced(ticket),
+                Heard::Seceded { ticket, seceded } => Report::Seceded { ticket, seceded },
+            };
+            self.report(lane, report, None);
+        }
+    }
+
+    fn finished(&mut self, lane: Lane, ticket: Ticket, output: Output, took: Duration) {
+        let form = match output {
+            Output::Value(Value::Bytes(bytes)) => {
+                self.access.store.admit(bytes.len() as u64).map(|()| Form::Heap(bytes))
+            }
+            Output::Value(Value::Shared(room)) => Ok(Form::Room(Arc::new(room))),
+            Output::Resident { size_bytes } => {
+                let (life, commands) = (self.python.life, self.access.commands.clone());
+                let on_drop = Box::new(move || drop(commands.send(Command::FreeResident { life, ticket })));
+                let result = ResultInfo { size_bytes, resident: true, inline: None };
+                let form = Form::Resident(Arc::new(Resident { ticket, life, on_drop }));
+                return self.report(
+                    lane,
+                    Report::Finished { ticket, result, duration_us: micros(took) },
+                    Some(form),
+                );
+            }
+        };
+        self.made(lane, ticket, form, took);
+    }
+
+    fn died(&mut self, lane: Lane, cause: String, started: Vec<Ticket>) {
+        let seat = self.seat(lane);
+        let next = Seat { life: seat.life + 1, calls: std::mem::take(&mut seat.calls), ..Seat::default() };
+        let dead = std::mem::replace(seat, next);
+        if dead.dying {
+            tracing::info!("replacing an executor");
+        } else {
+            tracing::warn!("an executor {cause}");
+        }
+        dead.staged.values().for_each(AbortHandle::abort);
+        dead.death.send_replace(Some(cause.clone()));
+        if lane == Lane::Python {
+            self.watch.executor_changed(None);
+            self.access.store.set_executor_bytes(0);
+        }
+        self.feed(Event::Executor(lane, Report::Died { cause, started }));
+        if !self.python.calls.is_empty() {
+            self.feed(Event::PythonWanted);
+        }
+    }
+
+    fn report(&mut self, lane: Lane, report: Report, form: Option<Form>) {
+        self.note_end(lane, &report);
+        self.feed_with(Event::Executor(lane, report), form);
+    }
+
+    /// For a report that arises while instructions are being carried out.
+    fn report_later(&mut self, lane: Lane, report: Report) {
+        self.note_end(lane, &report);
+        self.echoes.push_back(Event::Executor(lane, report));
+    }
+
+    fn note_end(&mut self, lane: Lane, report: &Report) {
+        if let Some(ticket) = report.ends().filter(|_| lane != Lane::Constant) {
+            let seat = self.seat(lane);
+            seat.jobs = seat.jobs.saturating_sub(1);
+            if !seat.pinned.is_empty() {
+                seat.pinned.remove(&ticket);
+            }
+        }
+    }
+
+    pub(super) fn call(&mut self, payload: Blob, mut reply: Reply<Blob>) {
+        if self.launcher.is_none() {
+            let message = "this worker runs no Python; start it with --python";
+            return drop(reply.send(Err(Failure::shared(FailureKind::Refused, message))));
+        }
+        let (mut death, dying) = (self.python.death.subscribe(), self.python.dying);
+        let Some(executor) = self.executor(Lane::Python).filter(|_| !dying) else {
+            self.python.calls.push((payload, reply));
+            return self.echoes.push_back(Event::PythonWanted);
+        };
+        let (inner_reply, answer) = oneshot::channel();
+        executor.call(payload, inner_reply);
+        self.watch.busy = true;
+        tokio::spawn(async move {
+            let outcome = tokio::select! {
+                outcome = answer => outcome,
+                () = reply.closed() => return,
+            };
+            if let Ok(outcome) = outcome {
+                return drop(reply.send(outcome));
+            }
+            if let Ok(Some(cause)) = death.wait_for(Option::is_some).await.as_deref() {
+                let _ =
+                    reply.send(Err(Failure::shared(FailureKind::Crashed, format!("the executor {cause}"))));
+            }
+        });
+    }
+
+    /// The Python executor, if it is still the one of that life.
+    pub(super) fn python_of(&mut self, life: u64) -> Option<&mut Box<dyn Executor>> {
+        let same = self.python.life == life;
+        self.executor(Lane::Python).filter(|_| same)
+    }
+}
+
+impl From<Readable> for InputValue {
+    fn from(readable: Readable) -> Self {
+        match readable {
+            Readable::Bytes(bytes) => Self::Bytes(bytes),
+            Readable::Lease(lease) => Self::Lease { size_bytes: lease.size_bytes(), lease },
+        }
+    }
+}
+
+fn unsent(ticket: Ticket, why: Unread) -> Report {
+    match why {
+        Unread::Gone => Report::Bounced(ticket),
+        Unread::Failed(failure) => Report::Failed { ticket, failure },
+    }
+}
+
+fn micros(duration: Duration) -> u64 {
+    duration.as_micros().try_into().unwrap_or(u64::MAX)
+}
+
+/// What the scheduler hears of a value that is not resident.
+pub(super) fn describe(form: &Form) -> ResultInfo {
+    let inline = match form {
+        Form::Heap(bytes) if bytes.len() <= INLINE_RESULT_BYTES => Some(bytes.clone()),
+        _ => None,
+    };
+    ResultInfo { size_bytes: form.size_bytes(), resident: false, inline }
+}

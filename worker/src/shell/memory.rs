@@ -1,0 +1,108 @@
+//! Watching the Python executor's memory, the more often the nearer it is to the limit.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use tokio::time::Instant;
+use whimbrel_protocol::message::{Failure, FailureKind, Usage};
+
+use super::Shell;
+use crate::{machine::Event, process::tree_usage};
+
+/// Above this share of the limit the executor gets no new tasks, and is replaced if it stays there.
+const HEAVY_PERCENT: u64 = 70;
+/// Above this share it is killed.
+const KILL_PERCENT: u64 = 95;
+/// About the most fresh memory that one slot fills in a millisecond.
+const FILL_BYTES_PER_MS: u64 = 8 << 20;
+const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
+const BUSY_PERIOD: Duration = Duration::from_millis(200);
+const IDLE_PERIOD: Duration = Duration::from_secs(1);
+/// The least time over which the use of the processor is averaged.
+const CPU_PERIOD: Duration = Duration::from_millis(500);
+
+pub(super) struct Watch {
+    looked_at: Instant,
+    /// Whether the executor has been given anything since the last look, or still had work then.
+    pub(super) busy: bool,
+    /// A job that ran long enough to leak much has ended since the last look.
+    pub(super) stale: bool,
+    heavy: bool,
+    congested: bool,
+    cpu: Option<(Instant, Duration)>,
+    usage: Usage,
+}
+
+impl Watch {
+    pub(super) fn new() -> Self {
+        let (looked_at, usage) = (Instant::now(), Usage::default());
+        Self { looked_at, busy: false, stale: false, heavy: false, congested: false, cpu: None, usage }
+    }
+
+    pub(super) fn usage(&self) -> Usage {
+        self.usage.clone()
+    }
+
+    pub(super) fn executor_changed(&mut self, pid: Option<u32>) {
+        *self = Self { congested: self.congested, ..Self::new() };
+        self.usage.executor_pid = pid;
+    }
+}
+
+impl Shell {
+    pub(super) fn next_look(&self) -> Instant {
+        let Watch { looked_at, busy, heavy, congested, ref usage, .. } = self.watch;
+        looked_at
+            + match self.setup.memory_limit_bytes {
+                _ if heavy || congested => SHORTEST_PERIOD,
+                Some(limit_bytes) if busy && usage.executor_pid.is_some() => {
+                    let free_bytes = (limit_bytes / 100 * KILL_PERCENT).saturating_sub(usage.executor_bytes);
+                    let fill_ms = free_bytes / FILL_BYTES_PER_MS / u64::from(self.setup.slots);
+                    Duration::from_millis(fill_ms).clamp(SHORTEST_PERIOD, BUSY_PERIOD)
+                }
+                _ => IDLE_PERIOD,
+            }
+    }
+
+    pub(super) fn watch_memory(&mut self) {
+        let congested = self.setup.memory_limit_bytes.is_some() && self.access.store.is_congested();
+        if congested != std::mem::replace(&mut self.watch.congested, congested) {
+            self.feed(Event::Congested(congested));
+        }
+        // Far from the limit, what one job may have leaked is not worth a look of its own.
+        let due = self.next_look();
+        if due <= self.now || (self.watch.stale && due < self.watch.looked_at + BUSY_PERIOD) {
+            self.look();
+        }
+    }
+
+    fn look(&mut self) {
+        let watch = &mut self.watch;
+        (watch.looked_at, watch.stale, watch.busy) = (self.now, false, self.python.has_work());
+        watch.usage.executor_pid = self.python.pid();
+        let Some(tree) = watch.usage.executor_pid.map(tree_usage) else { return };
+        watch.usage.executor_bytes = tree.private_bytes;
+        match watch.cpu {
+            Some((since, _)) if self.now < since + CPU_PERIOD => {}
+            earlier => {
+                let (since, used) = earlier.unwrap_or((self.now - CPU_PERIOD, tree.cpu_time));
+                let share = tree.cpu_time.saturating_sub(used).div_duration_f32(self.now - since);
+                (watch.usage.cpu_percent, watch.cpu) = (100.0 * share, Some((self.now, tree.cpu_time)));
+            }
+        }
+        self.access.store.set_executor_bytes(tree.private_bytes);
+
+        let Some(limit_bytes) = self.setup.memory_limit_bytes else { return };
+        let over = |percent| tree.private_bytes > limit_bytes / 100 * percent;
+        if over(KILL_PERCENT) {
+            let (used, limit) = (ByteSize(tree.private_bytes), ByteSize(limit_bytes));
+            let message = format!(
+                "the executor was killed for using {used} of memory, over {KILL_PERCENT}% of its worker's \
+                 memory limit of {limit}; raise the limit, or give each task less to do"
+            );
+            self.feed(Event::OverLimit(Failure::shared(FailureKind::Memory, message)));
+        } else if over(HEAVY_PERCENT) != std::mem::replace(&mut self.watch.heavy, over(HEAVY_PERCENT)) {
+            self.feed(Event::Heavy(self.watch.heavy));
+        }
+    }
+}
