@@ -66,6 +66,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(link::exit_executor, module)?)?;
     module.add_function(wrap_pyfunction!(linux::run_past_exit, module)?)?;
     module.add_function(wrap_pyfunction!(slot::current_task_key, module)?)?;
+    module.add_function(wrap_pyfunction!(slot::holds_slot, module)?)?;
     module.add_function(wrap_pyfunction!(slot::secede, module)?)?;
     module.add_function(wrap_pyfunction!(slot::rejoin, module)?)
 }

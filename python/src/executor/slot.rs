@@ -171,6 +171,12 @@ pub(super) fn current_task_key() -> PyResult<(String, bool)> {
     key.map(|key| (key.to_string(), matches!(key, Key::Literal(_)))).ok_or_else(no_task)
 }
 
+/// Whether this thread runs a task that has not seceded.
+#[pyfunction]
+pub(super) fn holds_slot() -> bool {
+    current().is_some_and(|current| !current.seceded.get())
+}
+
 /// Gives up the slot of this thread's task, calling `add_thread` if no thread is spare to fill it.
 #[pyfunction]
 pub(super) fn secede(add_thread: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -6,6 +6,7 @@ import sys
 import threading
 
 from whimbrel import _core
+from whimbrel._dask import default
 from whimbrel._executor import versions, worker
 
 TYPE_CHECKING = False
@@ -31,6 +32,8 @@ class Executor:
         """Returns when the worker is done with it, and says whether any task was still running."""
         if self._owns_process:
             worker.bind_process(self.worker)
+            # A Dask collection that a task computes then runs on the cluster.
+            default.claim(self)
         self.link.ready(versions.installed())
         for _ in range(self.worker.nthreads):
             self.add_slot_thread()

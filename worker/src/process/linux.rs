@@ -12,7 +12,7 @@ use rustix::{
     event::{EventfdFlags, eventfd},
     fs::{MemfdFlags, SealFlags, fcntl_add_seals, ftruncate, memfd_create},
     param::{clock_ticks_per_second, page_size},
-    process::{self, Pid, PidfdFlags, Resource, Rlimit, Signal, WaitOptions},
+    process::{self, Pid, PidfdFlags, Signal, WaitOptions},
 };
 
 /// How long to keep killing a tree that keeps growing.
@@ -50,8 +50,7 @@ pub(super) fn own_pidfd() -> Option<OwnedFd> {
 /// Makes this process adopt its orphaned descendants, and lets it hold a descriptor for each input.
 pub(super) fn become_executor() {
     let _ = process::set_child_subreaper(Some(process::getpid()));
-    let maximum = process::getrlimit(Resource::Nofile).maximum;
-    let _ = process::setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+    whimbrel_protocol::raise_descriptor_limit();
 }
 
 /// Reaps adopted orphans. They cannot be told from the children of a thread that has ended, for
