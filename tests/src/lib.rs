@@ -1,1 +1,3 @@
 //! The simulator, and tests across processes.
+
+pub mod tasks;
