@@ -1,7 +1,8 @@
 """The client of the chaos test: runs random graphs and checks each against its serial answer.
 
-Usage: chaos_client.py ADDRESS SEED WORKERS. It prints a line for each graph. Once its standard input
-closes it checks one more, and then that the cluster is whole and holds nothing.
+Usage: chaos_client.py ADDRESS SEED WORKERS SCATTERED. It prints a line for each graph. Once its standard
+input closes it checks one more, and then that the cluster is whole and holds nothing. Each run of a task
+adds a line to the file "runs" in its worker's directory.
 """
 
 import gc
@@ -22,10 +23,16 @@ SIZES = [32] * 6 + [20_000] * 3 + [600_000]
 PAUSES_S = [0] * 20 + [0.005] * 8 + [0.05] * 2
 
 
-def mix(salt, size, pause_s, *inputs):
+def mix(salt, size, *inputs):
     """A value that depends on every byte of every input."""
-    time.sleep(pause_s)
     return hashlib.blake2b(b"".join([salt, *inputs]), digest_size=32).digest() * (size // 32)
+
+
+def task(salt, size, pause_s, *inputs):
+    with open("runs", "a") as runs:
+        runs.write(f"{salt.hex()}\n")
+    time.sleep(pause_s)
+    return mix(salt, size, *inputs)
 
 
 def submit_graph(client, rng, given):
@@ -35,10 +42,11 @@ def submit_graph(client, rng, given):
         inputs = rng.sample(nodes[-30:], min(len(nodes), rng.choice([0, 1, 1, 2, 3])))
         salt, size = rng.randbytes(8), rng.choice(SIZES)
         futures, values = [future for future, _ in inputs], [value for _, value in inputs]
-        future = client.submit(mix, salt, size, rng.choice(PAUSES_S), *futures, pure=rng.random() < 0.5)
-        nodes.append((future, mix(salt, size, 0, *values)))
+        future = client.submit(task, salt, size, rng.choice(PAUSES_S), *futures, pure=rng.random() < 0.5)
+        nodes.append((future, mix(salt, size, *values)))
     futures, values = zip(*nodes, strict=True)
-    root = client.submit(mix, b"root", 32, 0, *futures), mix(b"root", 32, 0, *values)
+    salt = rng.randbytes(8)
+    root = client.submit(task, salt, 32, 0, *futures), mix(salt, 32, *values)
     return [*rng.sample(nodes, CHECKED), root]
 
 
@@ -52,9 +60,10 @@ def check(client, nodes):
             sys.exit(f"wrong value for {future.key}")
 
 
-def run_graphs(client, rng):
+def run_graphs(client, rng, scattered):
+    given = [(client.scatter(value), value) for value in map(rng.randbytes, rng.sample(SIZES, scattered))]
     # Held to the end, so that they are lost and made again from their lineage many times.
-    lasting = submit_graph(client, rng, [])
+    lasting = given + submit_graph(client, rng, given)
     for number in itertools.count():
         is_last = select.select([sys.stdin], [], [], 0)[0]
         check(client, submit_graph(client, rng, rng.sample(lasting, 3)))
@@ -63,10 +72,10 @@ def run_graphs(client, rng):
             return check(client, lasting)
 
 
-def main(address, seed, workers):
+def main(address, seed, workers, scattered):
     with Client(address) as client:
         client.wait_for_workers(int(workers), timeout=STUCK_S)
-        run_graphs(client, random.Random(int(seed)))
+        run_graphs(client, random.Random(int(seed)), int(scattered))
         gc.collect()
         deadline = time.monotonic() + STUCK_S
         while any(client.has_what().values()) or len(client.nthreads()) != int(workers):

@@ -18,7 +18,8 @@ import pytest
 
 import whimbrel
 
-os.environ["WHIMBREL_SECRET"] = secrets.token_hex(32)
+# Executors import this module too, and must keep the secret of the run that started them.
+os.environ["WHIMBREL_SECRET"] = os.environ.setdefault("WHIMBREL_TEST_SECRET", secrets.token_hex(32))
 os.environ.pop("WHIMBREL_SCHEDULER", None)
 
 ROOT = Path(__file__).resolve().parents[2]

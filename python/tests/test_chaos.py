@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import network
@@ -27,6 +28,8 @@ WORKER_TIMEOUT_S = 3
 # A fault is mended well within the worker timeout, or after it.
 DURATIONS_S = [0.1, 0.5, 1.5, WORKER_TIMEOUT_S + 1]
 GAPS_S = [0.05, 0.5, 1, 2.5]
+
+pytestmark = pytest.mark.timeout(240 + 5 * FAULTS)
 
 
 class Node:
@@ -77,15 +80,15 @@ class Node:
 class Chaos:
     """Each fault returns the function that mends it."""
 
-    def __init__(self, daemons, hosts, rng):
-        self.rng, self.hosts = rng, hosts
+    def __init__(self, daemons, hosts, worker_timeout_s):
+        self.rng, self.hosts, self.folder = random.Random(SEED), hosts, daemons.folder
         self.client_host, scheduler_host, *worker_hosts = hosts
         self.address = f"tcp://{scheduler_host.ip}:{PORT}"
         self.scheduler = Node(
             daemons,
             scheduler_host,
             *("scheduler", "--host", scheduler_host.ip, "--port", PORT, "--no-dashboard"),
-            *("--state-dir", "state", "--worker-timeout", f"{WORKER_TIMEOUT_S}s"),
+            *("--state-dir", "state", "--worker-timeout", worker_timeout_s),
             *("--allowed-failures", FAULTS + 1),
         )
         self.workers = [
@@ -123,19 +126,11 @@ class Chaos:
         host, *peers = self.rng.sample(self.hosts, 3)
         return host.cut(peers, reset=True)
 
-    def faults(self):
-        """Every kind of fault in a random order, again and again."""
-        kinds = [
-            *(self.kill_worker, self.terminate_worker, self.kill_executor, self.kill_scheduler),
-            *(self.freeze_worker, self.freeze_scheduler, self.isolate_host, self.cut_link, self.reset_links),
-        ]
-        while True:
-            yield from self.rng.sample(kinds, len(kinds))
-
-    def run(self, check):
-        """Plays the faults and their mending, and calls ``check`` before each step."""
+    def play(self, kinds, check):
+        """Plays each kind of fault in turn, in random orders, and calls ``check`` before each step."""
+        faults = (fault for _ in range(FAULTS) for fault in self.rng.sample(kinds, len(kinds)))
         start, at_s, steps = time.monotonic(), 0, []
-        for number, fault in zip(range(FAULTS), self.faults(), strict=False):
+        for number, fault in zip(range(FAULTS), faults, strict=False):
             at_s += self.rng.choice(GAPS_S)
             steps.append((at_s, number, fault, self.rng.choice(DURATIONS_S)))
         while steps:
@@ -147,6 +142,39 @@ class Chaos:
                 print(f"{time.strftime('%X')} fault {number}: {action.__name__} for {duration_s} s")
                 heapq.heappush(steps, (at_s + duration_s, number, mend, None))
 
+    def run(self, kinds, scattered=0):
+        """Runs the client through the faults, and returns how often each task was started."""
+        print(f"replay with: CHAOS_SEED={SEED} CHAOS_FAULTS={FAULTS} .venv/bin/pytest {__file__}")
+        nodes, log = [self.scheduler, *self.workers], self.folder / "client.log"
+        script = Path(__file__).with_name("chaos_client.py")
+        command = [sys.executable, script, self.address, *map(str, (SEED, WORKERS, scattered))]
+
+        def check():
+            assert client.poll() is None, log.read_text()[-4000:]
+            for node in nodes:
+                node.check()
+
+        with contextlib.ExitStack() as stack:
+            file = stack.enter_context(log.open("w"))
+            streams = {"stdin": subprocess.PIPE, "stdout": file, "stderr": file}
+            client = subprocess.Popen([*self.client_host.prefix, *command], **streams, start_new_session=True)
+            stack.enter_context(client)
+            stack.callback(kill_group, client)
+            wait_until(lambda: check() or "checked graph" in log.read_text())
+            self.play(kinds, check)
+            client.stdin.close()
+            assert client.wait() == 0, log.read_text()[-4000:]
+
+        assert log.read_text().endswith("settled\n")
+        for node in nodes:
+            node.check()
+            node.process.kill()
+        assert [path.name for path in self.folder.glob("*.log") if "panicked" in path.read_text()] == []
+        wait_until(lambda: not any(host.pids() for host in self.hosts))
+        runs = Counter((self.folder / "runs").read_text().split())
+        print(f"{log.read_text().count('checked graph')} graphs, {len(runs)} tasks, {runs.total()} runs")
+        return runs
+
 
 @pytest.fixture
 def hosts():
@@ -154,36 +182,21 @@ def hosts():
         yield made
 
 
-@pytest.mark.timeout(240 + 5 * FAULTS)
-def test_every_graph_gets_its_serial_answer_through_kills_freezes_and_partitions(hosts, daemons, tmp_path):
-    print(f"replay with: CHAOS_SEED={SEED} CHAOS_FAULTS={FAULTS} .venv/bin/pytest {__file__}")
-    chaos = Chaos(daemons, hosts, random.Random(SEED))
-    nodes = [chaos.scheduler, *chaos.workers]
-    log = tmp_path / "client.log"
-    script = Path(__file__).with_name("chaos_client.py")
-    command = [*chaos.client_host.prefix, sys.executable, script, chaos.address, str(SEED), str(WORKERS)]
+def test_every_graph_gets_its_serial_answer_through_kills_freezes_and_partitions(hosts, daemons):
+    chaos = Chaos(daemons, hosts, WORKER_TIMEOUT_S)
+    kills = [chaos.kill_worker, chaos.terminate_worker, chaos.kill_executor, chaos.kill_scheduler]
+    cuts = [chaos.isolate_host, chaos.cut_link, chaos.reset_links]
+    chaos.run([*kills, *cuts, chaos.freeze_worker, chaos.freeze_scheduler])
 
-    def check():
-        assert client.poll() is None, log.read_text()[-4000:]
-        for node in nodes:
-            node.check()
 
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(log.open("w"))
-        client = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=file, stderr=file, start_new_session=True
-        )
-        stack.enter_context(client)
-        stack.callback(kill_group, client)
-        wait_until(lambda: check() or "checked graph" in log.read_text())
-        chaos.run(check)
-        client.stdin.close()
-        assert client.wait() == 0, log.read_text()[-4000:]
-
-    print(log.read_text().count("checked graph"), "graphs checked")
-    assert log.read_text().endswith("settled\n")
-    for node in nodes:
-        node.check()
-        node.process.kill()
-    assert [path.name for path in tmp_path.glob("*.log") if "panicked" in path.read_text()] == []
-    wait_until(lambda: not any(host.pids() for host in hosts))
+def test_while_no_worker_is_lost_scattered_data_stays_and_no_task_runs_twice(hosts, daemons):
+    chaos = Chaos(daemons, hosts, worker_timeout_s=60)
+    kinds = [
+        chaos.kill_scheduler,
+        chaos.freeze_scheduler,
+        chaos.freeze_worker,
+        chaos.isolate_host,
+        chaos.cut_link,
+    ]
+    runs = chaos.run(kinds, scattered=10)
+    assert {task: count for task, count in runs.items() if count > 1} == {}

@@ -1,7 +1,10 @@
 """The extension module, built from python/src."""
 
 from collections.abc import Callable, Generator, Iterable, Sequence
-from typing import Any, Generic, TypedDict, TypeVar, type_check_only
+from os import PathLike
+from typing import Any, Generic, Self, TypedDict, TypeVar, final, type_check_only
+
+from typing_extensions import disjoint_base
 
 from whimbrel import _future
 
@@ -149,10 +152,14 @@ def secede(add_thread: Callable[[], None]) -> None: ...
 
 # The client
 
+@final
 class Operation(Generic[_T]):
+    @classmethod
+    def __class_getitem__(cls, key: Any) -> Any: ...
     def wait(self, timeout: float | None = None) -> _T: ...
     def __await__(self) -> Generator[Any, None, _T]: ...
 
+@final
 class Options:
     def __new__(
         cls,
@@ -169,13 +176,16 @@ class Options:
         time_request: float | None,
     ) -> Options: ...
 
+@final
 class native:
     def __new__(cls, name: str) -> native: ...
     @property
     def __name__(self) -> str: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 
+@disjoint_base
 class Future:
+    def __new__(cls, *_args: Any, **_kwargs: Any) -> Self: ...
     @property
     def key(self) -> _future.Key: ...
     @property
@@ -190,7 +200,10 @@ class Future:
     def _is_at_hand(self) -> bool: ...
     def _exception(self) -> BaseException | None: ...
 
+@final
 class Watcher(Generic[_T]):
+    @classmethod
+    def __class_getitem__(cls, key: Any) -> Any: ...
     def add(self, future: Future, item: _T) -> None: ...
     def take(self) -> list[_T]: ...
     def changed(self) -> Operation[None]: ...
@@ -198,6 +211,7 @@ class Watcher(Generic[_T]):
     def clear(self) -> None: ...
     def __len__(self) -> int: ...
 
+@final
 class Contact: ...
 
 @type_check_only
@@ -234,6 +248,7 @@ class _TaskInfo(TypedDict):
     workers: list[str]
     size_bytes: int | None
 
+@final
 class Connection:
     @staticmethod
     def open(client: object, address: str, timeout: float) -> Operation[Connection]: ...
