@@ -9,7 +9,7 @@ use std::{
 };
 
 use clap::Parser;
-use tracing_subscriber::{EnvFilter, filter::LevelFilter};
+use tracing_subscriber::EnvFilter;
 use whimbrel_protocol::Address;
 
 use crate::{
@@ -133,9 +133,9 @@ pub fn main(registry: Registry) -> ExitCode {
 
 impl Args {
     /// Runs the workers on a runtime of their own until they end, with logs and errors on standard
-    /// error. `RUST_LOG` sets what is logged. `default_python` serves where `--python` is not given.
+    /// error. `WHIMBREL_LOG` sets what is logged. `default_python` serves where `--python` is not given.
     pub fn run(self, registry: Registry, default_python: Option<PathBuf>) -> ExitCode {
-        let filter = EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).from_env_lossy();
+        let filter = EnvFilter::try_from_env("WHIMBREL_LOG").unwrap_or_else(|_| "info".into());
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
         // A program that has set up its own logging keeps it.
         let _ = logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).try_init();

@@ -1,4 +1,4 @@
-//! What only Linux has: control groups, and the allocation of a file's blocks.
+//! What only Linux has: control groups, free memory, and the allocation of a file's blocks.
 
 use std::{
     fs::{self, File},
@@ -21,27 +21,63 @@ pub fn available_slots() -> u32 {
 pub fn available_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let machine_bytes = (system.totalram as u64).saturating_mul(system.mem_unit.into());
-    let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    group_memory_bytes(&groups, Path::new("/sys/fs/cgroup"))
-        .map_or(machine_bytes, |bytes| bytes.min(machine_bytes))
+    own_groups().iter().map(|group| group.limit_bytes).fold(machine_bytes, u64::min)
 }
 
-/// The least limit of the process's memory group and its ancestors. Inside a container only the
-/// last few of those paths exist.
-fn group_memory_bytes(groups: &str, root: &Path) -> Option<u64> {
-    let limit_files = groups.lines().filter_map(|line| {
-        let (controllers, group) = line.split_once(':')?.1.split_once(":/")?;
+/// How much more can be filled, by anyone, before the kernel kills something.
+pub(crate) fn free_memory_bytes() -> u64 {
+    let machine = fs::read_to_string("/proc/meminfo").unwrap_or_default();
+    let machine_bytes = figure(&machine, "MemAvailable:").map_or(u64::MAX, |kibibytes| kibibytes << 10);
+    own_groups().iter().map(Group::free_bytes).fold(machine_bytes, u64::min)
+}
+
+/// A control group that limits memory.
+struct Group {
+    folder: PathBuf,
+    limit_bytes: u64,
+}
+
+impl Group {
+    /// Cached files count as free, since the kernel drops them first.
+    fn free_bytes(&self) -> u64 {
+        let stat = fs::read_to_string(self.folder.join("memory.stat")).unwrap_or_default();
+        let sum = |private, shared| Some(figure(&stat, private)? + figure(&stat, shared).unwrap_or(0));
+        let used_bytes = sum("total_rss", "total_shmem").or_else(|| sum("anon", "shmem"));
+        self.limit_bytes.saturating_sub(used_bytes.unwrap_or(0))
+    }
+}
+
+/// The number after `name`, in a table with a name at the start of each line.
+fn figure(table: &str, name: &str) -> Option<u64> {
+    let mut rows = table.lines().map(str::split_whitespace);
+    rows.find_map(|mut words| (words.next()? == name).then(|| words.next()?.parse().ok())?)
+}
+
+fn own_groups() -> Vec<Group> {
+    groups(&fs::read_to_string("/proc/self/cgroup").unwrap_or_default(), Path::new("/sys/fs/cgroup"))
+}
+
+/// Those among a process's memory group and its ancestors that have a limit. Inside a container
+/// only the last few of these folders exist.
+fn groups(memberships: &str, root: &Path) -> Vec<Group> {
+    let mut found = Vec::new();
+    for (controllers, path) in memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(":/"))
+    {
         let (base, names): (PathBuf, &[&str]) = match controllers {
             "" => (root.into(), &["memory.max", "memory.high"]),
             _ if controllers.split(',').any(|name| name == "memory") => {
                 (root.join("memory"), &["memory.limit_in_bytes"])
             }
-            _ => return None,
+            _ => continue,
         };
-        let folders = Path::new(group).ancestors().map(move |group| base.join(group));
-        Some(folders.flat_map(move |folder| names.iter().map(move |name| folder.join(name))))
-    });
-    limit_files.flatten().filter_map(|file| fs::read_to_string(file).ok()?.trim().parse().ok()).min()
+        for folder in Path::new(path).ancestors().map(|path| base.join(path)) {
+            let limits = names
+                .iter()
+                .filter_map(|name| fs::read_to_string(folder.join(name)).ok()?.trim().parse().ok());
+            found.extend(limits.min().map(|limit_bytes| Group { folder, limit_bytes }));
+        }
+    }
+    found
 }
 
 pub(crate) fn allocate(file: &File, size_bytes: u64) -> io::Result<()> {
@@ -66,27 +102,35 @@ pub(crate) fn punch_hole(file: &File, offset: u64, size_bytes: u64) -> io::Resul
 mod tests {
     use super::*;
 
-    fn limit(groups: &str, files: &[(&str, &str)]) -> Option<u64> {
+    /// The limit and the free bytes of each group.
+    fn read(memberships: &str, files: &[(&str, &str)]) -> Vec<(u64, u64)> {
         let root = tempfile::tempdir().unwrap();
         for (name, text) in files {
             let path = root.path().join(name);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, text).unwrap();
         }
-        group_memory_bytes(groups, root.path())
+        groups(memberships, root.path()).iter().map(|group| (group.limit_bytes, group.free_bytes())).collect()
     }
 
     #[test]
-    fn the_tightest_ancestor_limits_a_version_2_group() {
-        let files =
-            [("job/step/memory.max", "max\n"), ("job/memory.max", "700\n"), ("other/memory.max", "1\n")];
-        assert_eq!(limit("0::/job/step\n", &files), Some(700));
-        assert_eq!(limit("0::/job/step\n", &files[..1]), None);
+    fn an_ancestor_limits_a_version_2_group() {
+        let files = [
+            ("job/step/memory.max", "max\n"),
+            ("job/memory.max", "700\n"),
+            ("job/memory.stat", "anon_thp 1\nanon 100\nfile 500\nshmem 50\n"),
+            ("other/memory.max", "1\n"),
+        ];
+        assert_eq!(read("0::/job/step\n", &files), [(700, 550)]);
+        assert_eq!(read("0::/job/step\n", &files[..1]), []);
     }
 
     #[test]
     fn a_container_finds_its_version_1_limit_at_the_root() {
-        let groups = "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n";
-        assert_eq!(limit(groups, &[("memory/memory.limit_in_bytes", "900\n")]), Some(900));
+        let files = [
+            ("memory/memory.limit_in_bytes", "900\n"),
+            ("memory/memory.stat", "rss 1\nshmem 1\ntotal_rss 200\ntotal_shmem 100\n"),
+        ];
+        assert_eq!(read("5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n", &files), [(900, 600)]);
     }
 }

@@ -7,12 +7,15 @@ use tokio::time::Instant;
 use whimbrel_protocol::message::{Failure, FailureKind, Usage};
 
 use super::Shell;
-use crate::{machine::Event, process::tree_usage};
+use crate::{linux::free_memory_bytes, machine::Event, process::tree_usage, store::Figures};
 
 /// Above this share of the limit the executor gets no new tasks, and is replaced if it stays there.
 const HEAVY_PERCENT: u64 = 70;
 /// Above this share it is killed.
 const KILL_PERCENT: u64 = 95;
+/// Above this share it is also killed if the worker is at its limit and the host has almost none free.
+const GROWN_PERCENT: u64 = 25;
+const LAST_FREE_BYTES: u64 = 512 << 20;
 /// About the most fresh memory that one slot fills in a millisecond.
 const FILL_BYTES_PER_MS: u64 = 8 << 20;
 const SHORTEST_PERIOD: Duration = Duration::from_millis(10);
@@ -29,6 +32,8 @@ pub(super) struct Watch {
     pub(super) stale: bool,
     heavy: bool,
     congested: bool,
+    /// The executor's memory and the store's, at the last look.
+    total_bytes: u64,
     cpu: Option<(Instant, Duration)>,
     usage: Usage,
 }
@@ -36,7 +41,16 @@ pub(super) struct Watch {
 impl Watch {
     pub(super) fn new() -> Self {
         let (looked_at, usage) = (Instant::now(), Usage::default());
-        Self { looked_at, busy: false, stale: false, heavy: false, congested: false, cpu: None, usage }
+        Self {
+            looked_at,
+            busy: false,
+            stale: false,
+            heavy: false,
+            congested: false,
+            total_bytes: 0,
+            cpu: None,
+            usage,
+        }
     }
 
     pub(super) fn usage(&self) -> Usage {
@@ -51,12 +65,12 @@ impl Watch {
 
 impl Shell {
     pub(super) fn next_look(&self) -> Instant {
-        let Watch { looked_at, busy, heavy, congested, ref usage, .. } = self.watch;
+        let Watch { looked_at, busy, heavy, congested, total_bytes, ref usage, .. } = self.watch;
         looked_at
             + match self.setup.memory_limit_bytes {
                 _ if heavy || congested => SHORTEST_PERIOD,
                 Some(limit_bytes) if busy && usage.executor_pid.is_some() => {
-                    let free_bytes = (limit_bytes / 100 * KILL_PERCENT).saturating_sub(usage.executor_bytes);
+                    let free_bytes = (limit_bytes / 100 * KILL_PERCENT).saturating_sub(total_bytes);
                     let fill_ms = free_bytes / FILL_BYTES_PER_MS / u64::from(self.setup.slots);
                     Duration::from_millis(fill_ms).clamp(SHORTEST_PERIOD, BUSY_PERIOD)
                 }
@@ -93,16 +107,32 @@ impl Shell {
         self.access.store.set_executor_bytes(tree.private_bytes);
 
         let Some(limit_bytes) = self.setup.memory_limit_bytes else { return };
-        let over = |percent| tree.private_bytes > limit_bytes / 100 * percent;
-        if over(KILL_PERCENT) {
-            let (used, limit) = (ByteSize(tree.private_bytes), ByteSize(limit_bytes));
-            let message = format!(
-                "the executor was killed for using {used} of memory, over {KILL_PERCENT}% of its worker's \
-                 memory limit of {limit}; raise the limit, or give each task less to do"
-            );
-            self.feed(Event::OverLimit(Failure::shared(FailureKind::Memory, message)));
-        } else if over(HEAVY_PERCENT) != std::mem::replace(&mut self.watch.heavy, over(HEAVY_PERCENT)) {
-            self.feed(Event::Heavy(self.watch.heavy));
-        }
+        let Figures { stored_bytes, pooled_bytes, .. } = self.access.store.figures();
+        let (private_bytes, limit) = (tree.private_bytes, ByteSize(limit_bytes));
+        self.watch.total_bytes = private_bytes + stored_bytes + pooled_bytes;
+        let over = |bytes, percent| bytes > limit_bytes / 100 * percent;
+        let excess = if over(private_bytes, KILL_PERCENT) {
+            format!("over {KILL_PERCENT}% of its worker's memory limit of {limit}")
+        } else if over(self.watch.total_bytes, KILL_PERCENT)
+            && over(private_bytes, GROWN_PERCENT)
+            && free_memory_bytes() < (limit_bytes / 10).min(LAST_FREE_BYTES)
+        {
+            // Results are normally spilled out of a growing task's way, but the disk is slower.
+            let stored = ByteSize(stored_bytes);
+            format!(
+                "which with {stored} of results not yet spilled filled its worker's memory limit of {limit}"
+            )
+        } else {
+            let heavy = over(private_bytes, HEAVY_PERCENT);
+            if heavy != std::mem::replace(&mut self.watch.heavy, heavy) {
+                self.feed(Event::Heavy(heavy));
+            }
+            return;
+        };
+        let message = format!(
+            "the executor was killed for using {} of memory, {excess}; raise the limit, or give each task less to do",
+            ByteSize(private_bytes),
+        );
+        self.feed(Event::OverLimit(Failure::shared(FailureKind::Memory, message)));
     }
 }

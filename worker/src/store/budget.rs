@@ -6,7 +6,6 @@ use std::sync::{
 };
 
 use bytesize::ByteSize;
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use whimbrel_protocol::message::{Failure, FailureKind, INLINE_RESULT_BYTES};
 
 use super::{State, Store};
@@ -20,13 +19,7 @@ const SLACK_PERCENT: u64 = 5;
 const POOL_BYTES_WITH_NO_LIMIT: u64 = 2 << 30;
 
 /// The soft limit on open files, raised as far as it goes.
-static OPEN_FILES: LazyLock<u64> = LazyLock::new(|| {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    let (current, wanted) = (current.unwrap_or(u64::MAX), maximum.unwrap_or(u64::MAX).min(1 << 20));
-    let raised =
-        current < wanted && setrlimit(Resource::Nofile, Rlimit { current: Some(wanted), maximum }).is_ok();
-    if raised { wanted } else { current }
-});
+static OPEN_FILES: LazyLock<u64> = LazyLock::new(whimbrel_protocol::raise_descriptor_limit);
 
 /// Across all stores, since the workers of a local cluster share one process.
 static DESCRIPTORS: AtomicU64 = AtomicU64::new(0);

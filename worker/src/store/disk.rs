@@ -69,6 +69,13 @@ pub(super) struct Chunk {
     size_bytes: u64,
 }
 
+#[cfg(test)]
+impl Chunk {
+    pub(super) fn file(&self) -> &File {
+        &self.pack
+    }
+}
+
 impl Drop for Chunk {
     fn drop(&mut self) {
         // Where holes cannot be made, the space comes back when the whole file is closed.
