@@ -299,3 +299,29 @@ def test_only_versions_that_matter_are_named():
     assert describe_mismatch({"a": own, "b": patch_level, "c": {}}) is None
     text = describe_mismatch({"a": own, **{f"w{i}": {**own, "numpy": "1.0"} for i in range(5)}})
     assert f"numpy: {np.__version__} here; 1.0 on w0, w1, w2 and 2 more" in text
+
+
+def test_closed_executors_on_threads_leave_no_thread_or_link(run_script):
+    source = """
+        import gc, os, threading, time
+        from whimbrel import Client, get_worker
+
+        async def nothing():
+            pass
+
+        def use_a_cluster():
+            with Client(processes=False, n_workers=1, threads_per_worker=2, dashboard_address=None) as client:
+                resident = client.submit(get_worker)
+                client.submit(id, resident).result()
+                client.run(nothing)
+
+        def settled():
+            gc.collect()
+            return threading.active_count() == 1 and "whimbrel-link" not in open("/proc/self/maps").read()
+
+        for _ in range(3):
+            use_a_cluster()
+        while not settled():
+            time.sleep(0.01)
+    """
+    run_script(source)

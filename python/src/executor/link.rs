@@ -26,7 +26,7 @@ use super::{
     interrupt::Target,
     job, linux, slot,
 };
-use crate::{codec, runtime::Origin};
+use crate::{client::secret, codec, runtime::Origin};
 
 const INTERRUPT_RETRY: Duration = Duration::from_millis(10);
 /// An answer travels as one MessagePack blob.
@@ -62,6 +62,7 @@ impl Link {
         if owns_process {
             linux::buffer_c_output_by_line();
         }
+        secret::remember(py, &endpoint.identity.scheduler, &endpoint.identity.secret);
         let (bin, targets, spare_threads) = Default::default();
         Ok(Self { endpoint, bin, origin: Origin::here(), targets, spare_threads, orders: Mutex::new(orders) })
     }
@@ -122,6 +123,7 @@ impl Link {
         for &ticket in &running {
             self.interrupt(py, ticket);
         }
+        self.bin.empty(py);
         Ok(!running.is_empty())
     }
 

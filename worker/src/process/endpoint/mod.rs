@@ -161,7 +161,8 @@ impl<T> Endpoint<T> {
         }
         self.reporter.closed.store(true, Relaxed);
         self.grants.lock().clear();
-        self.slots.lock().closing = true;
+        let mut slots = self.slots.lock();
+        (slots.closing, slots.queue) = (true, Queue::new());
         self.idle.notify_all();
         self.vacancy.notify_all();
         linux::ring(&self.nudge);
