@@ -166,7 +166,7 @@ def test_why_answers_for_every_state(client):
     assert "ValueError" in client.why(failed)
     assert "finished" in client.why(finished)
     running = client.submit(time.sleep, 600, workers=address, pure=False)
-    wait_until(lambda: "has run for" in client.why(running))
+    wait_until(lambda: "has been running for" in client.why(running))
     running.cancel()
     assert "never-made" in client.why("never-made")
 

@@ -3,10 +3,12 @@
 import concurrent.futures
 import gc
 import operator
+import os
 import pickle
 import queue
 import threading
 import weakref
+from unittest import mock
 
 import pytest
 from conftest import wait_until
@@ -82,12 +84,29 @@ def test_a_key_that_no_task_has_is_named(client):
         whimbrel.Future("never-made", client).result()
 
 
-def test_a_task_can_use_a_client_of_its_own(client):
+def test_a_task_gets_a_client_with_its_workers_secret(client):
     def nested(x):
-        inner = whimbrel.get_client()
+        with mock.patch.dict(os.environ, WHIMBREL_SECRET="another"):
+            inner = whimbrel.get_client()
         return inner is whimbrel.get_client(), inner.scatter(x).result(), len(inner.nthreads())
 
     assert client.submit(nested, 5).result() == (True, 5, 2)
+
+
+def test_a_future_in_a_closure_stays_a_future(client):
+    future = client.submit(inc, 1, pure=False)
+    assert client.submit(lambda: future.result() + 1).result() == 3
+    assert client.submit(lambda: future).result().result() == 2
+
+
+def test_a_closed_client_and_its_futures_are_freed(cluster):
+    with whimbrel.Client(cluster) as client:
+        client.kept = client.map(inc, range(3))
+        client.gather(client.kept)
+    alive = weakref.ref(client)
+    del client.kept, client
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_future_takes_attributes_and_is_collected_in_a_cycle(client):

@@ -1,5 +1,6 @@
 """Scripts as users write them, each in a process of its own. ``run_script`` requires a silent stderr."""
 
+import os
 import signal
 
 import pytest
@@ -117,6 +118,23 @@ def test_ctrl_c_interrupts_any_wait(start_script, cluster, call):
     assert script.stdout.readline() == "waiting\n"
     script.send_signal(signal.SIGINT)
     assert (*script.communicate(), script.returncode) == ("1\n", "", 0)
+
+
+def test_ctrl_c_at_a_terminal_spares_the_local_cluster(start_script):
+    script = start_script("""
+        import os, time
+        from whimbrel import Client
+
+        client = Client(n_workers=1, threads_per_worker=2, dashboard_address=None)
+        before = client.run(os.getpid)
+        try:
+            client.submit(lambda: (print("running", flush=True), time.sleep(600))).result()
+        except KeyboardInterrupt:
+            print(client.submit(abs, -1).result(), client.run(os.getpid) == before)
+    """)
+    assert script.stdout.readline() == "running\n"
+    os.killpg(script.pid, signal.SIGINT)
+    assert (*script.communicate(), script.returncode) == ("1 True\n", "", 0)
 
 
 def test_a_forked_child_cannot_harm_its_parents_client(run_script):

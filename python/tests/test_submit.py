@@ -59,6 +59,15 @@ def test_map_takes_generators_and_nothing(client):
     assert client.map(inc, []) == client.gather([]) == []
 
 
+def test_map_sends_each_state_of_a_buffer_that_a_generator_refills(client):
+    def refill(buffer):
+        for value in range(3):
+            buffer[:] = value
+            yield buffer
+
+    assert client.gather(client.map(np.max, refill(np.empty(100_000)))) == [0, 1, 2]
+
+
 def test_equal_calls_share_a_task_unless_they_are_impure(client):
     def draw(_):
         return uuid.uuid4()
@@ -101,7 +110,6 @@ def test_a_key_that_is_reused_for_another_task_warns(client):
     assert first.result() == 2
     with pytest.warns(UserWarning, match="reused") as caught:
         assert client.submit(inc, 5, key="reused").result() == 2
-        client.nthreads()
     assert caught[0].filename == __file__
 
 

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, path::PathBuf, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use pyo3::{
     IntoPyObjectExt,
-    exceptions::{PyConnectionError, PyValueError},
+    exceptions::{PyConnectionError, PyTypeError, PyValueError},
     prelude::*,
     types::{PyBytes, PyDict, PyList, PyTuple, PyWeakrefReference},
 };
@@ -15,7 +15,7 @@ use whimbrel_client::{
     raw::{Core, Event, FunctionHandle, Hold, Settings},
 };
 use whimbrel_protocol::{
-    Address, HoldId, SchedulerFile, Secret,
+    Address, Blob, HoldId, SchedulerFile, Secret,
     message::{Function, Request, Selection},
 };
 
@@ -24,6 +24,7 @@ use super::{
     key::to_key,
     options::duration,
     query::{WorkerContact, ask},
+    secret,
     submit::{self, Call, Keys},
 };
 use crate::runtime::{self, Origin};
@@ -92,12 +93,13 @@ impl Connection {
 
     fn opening(
         client: &Bound<'_, PyAny>,
-        target: impl std::future::Future<Output = PyResult<(Address, Secret)>> + Send + 'static,
+        target: impl std::future::Future<Output = PyResult<Address>> + Send + 'static,
+        secret: Secret,
         connect_timeout: Duration,
     ) -> PyResult<Operation> {
         let client = PyWeakrefReference::new(client)?.unbind();
         let connect = async move {
-            let (address, secret) = target.await?;
+            let address = target.await?;
             PyResult::Ok(
                 Core::connect(address, secret, Settings { connect_timeout, ..Settings::default() }).await,
             )
@@ -109,16 +111,13 @@ impl Connection {
     }
 }
 
-fn load_secret() -> PyResult<Secret> {
-    Secret::load().map_err(|error| PyConnectionError::new_err(error.to_string()))
-}
-
 #[pymethods]
 impl Connection {
     #[staticmethod]
     fn open(client: &Bound<'_, PyAny>, address: &str, timeout: f64) -> PyResult<Operation> {
         let address = address.parse::<Address>().map_err(|error| PyValueError::new_err(error.to_string()))?;
-        Self::opening(client, async move { Ok((address, load_secret()?)) }, duration(timeout)?)
+        let secret = secret::find(client.py(), Some(&address))?;
+        Self::opening(client, async move { Ok(address) }, secret, duration(timeout)?)
     }
 
     /// Waits for the file too, since a scheduler may be starting at the same time.
@@ -131,7 +130,7 @@ impl Connection {
                 match SchedulerFile::read(&path)
                     .map_err(|error| PyConnectionError::new_err(error.to_string()))?
                 {
-                    Some(address) => return Ok((address, load_secret()?)),
+                    Some(address) => return Ok(address),
                     None if start.elapsed() < timeout => sleep(FILE_POLL_INTERVAL).await,
                     None => {
                         let (path, hint) =
@@ -143,7 +142,7 @@ impl Connection {
                 }
             }
         };
-        Self::opening(client, read, timeout)
+        Self::opening(client, read, secret::find(client.py(), None)?, timeout)
     }
 
     #[getter(client)]
@@ -200,7 +199,7 @@ impl Connection {
         batch_size: Option<usize>,
     ) -> PyResult<Bound<'py, PyList>> {
         if iterables.is_empty() {
-            return Err(pyo3::exceptions::PyTypeError::new_err("map needs at least one iterable"));
+            return Err(PyTypeError::new_err("map needs at least one iterable"));
         }
         let keys = match key {
             None => Keys::Automatic,
@@ -299,11 +298,11 @@ impl Connection {
     /// Sends `payload` to the main executor of each worker, all at once. For each, the value is
     /// `(bytes, None)` or `(None, exception)`.
     fn call(&self, workers: Vec<Bound<'_, WorkerContact>>, payload: &[u8]) -> Operation {
-        let payload = whimbrel_protocol::Blob::from(payload);
+        let payload = Blob::from(payload);
         let calls: Vec<_> =
             workers.iter().map(|worker| self.core.call(worker.get().0.clone(), payload.clone())).collect();
         Operation::new(futures::future::join_all(calls), |py, outcomes| {
-            let pair = |outcome: Result<whimbrel_protocol::Blob, Error>| match outcome {
+            let pair = |outcome: Result<Blob, Error>| match outcome {
                 Ok(value) => (Some(PyBytes::new(py, &value)), None),
                 Err(error) => (None, Some(errors::raise(py, error).into_value(py))),
             };

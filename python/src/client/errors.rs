@@ -11,7 +11,11 @@ use super::{Future, key::from_key};
 use crate::codec;
 
 /// What waiting for `future` raises.
-pub(crate) fn raise_failure<'py>(py: Python<'py>, failure: &Failure, future: Option<&Bound<'py, Future>>) -> PyErr {
+pub(crate) fn raise_failure<'py>(
+    py: Python<'py>,
+    failure: &Failure,
+    future: Option<&Bound<'py, Future>>,
+) -> PyErr {
     exception(py, failure, future).map_or_else(|error| error, PyErr::from_value)
 }
 

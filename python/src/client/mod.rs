@@ -11,6 +11,7 @@ pub(crate) mod key;
 mod operation;
 mod options;
 mod query;
+pub(crate) mod secret;
 mod submit;
 mod watcher;
 

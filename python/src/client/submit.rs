@@ -102,6 +102,8 @@ impl<'py> Call<'_, 'py> {
         let (py, connection) = (iterables.py(), self.connection);
         let client = connection.ready(py)?;
         let mut columns = iterables.iter().map(|column| column.try_iter()).collect::<PyResult<Vec<_>>>()?;
+        // A generator may refill one object between its rows.
+        let is_lazy = iterables.iter().any(|column| column.len().is_err());
         let prefix = if let Keys::Prefixed(prefix) = keys { Some(prefix.as_str()) } else { None };
         let renames = prefix.filter(|_| self.function.is_instance_of::<Native>());
         let mut prepared = match self.prepare(prefix) {
@@ -134,7 +136,12 @@ impl<'py> Call<'_, 'py> {
             };
             let naming = self.naming(key.as_ref())?;
             let encoded = match &mut prepared {
-                Ok((_, encoder)) => encoder.encode(&args).map_err(|error| failure(py, error)),
+                Ok((_, encoder)) => {
+                    if is_lazy {
+                        encoder.forget_constants();
+                    }
+                    encoder.encode(&args).map_err(|error| failure(py, error))
+                }
                 Err(failure) => Err(Ok(Arc::clone(failure))),
             };
             match encoded {

@@ -131,6 +131,8 @@ class Base:
     def _warn_of(self, events: list[tuple[str, dict[str, str] | None]]) -> None:
         import warnings
 
+        from whimbrel._executor.versions import describe_mismatch
+
         workers = {name: versions for name, versions in events if versions}
         # Workers like those that were judged before are nothing new.
         fresh = {
@@ -139,18 +141,13 @@ class Base:
             if frozenset(found.items()) not in self._versions_seen
         }
         self._versions_seen.update(frozenset(found.items()) for found in fresh.values())
-        if fresh and (mismatch := self._describe_mismatch(fresh)):
+        if fresh and (mismatch := describe_mismatch(fresh)):
             from whimbrel._errors import VersionMismatchWarning
 
             warnings.warn(mismatch, VersionMismatchWarning, stacklevel=_users_stack_level())
         for text, versions in events:
             if versions is None:
                 warnings.warn(text, stacklevel=_users_stack_level())
-
-    def _describe_mismatch(self, workers: dict[str, dict[str, str]]) -> str | None:
-        from whimbrel._executor.versions import describe_mismatch
-
-        return describe_mismatch(workers)
 
 
 def _users_stack_level() -> int:

@@ -242,10 +242,6 @@ class Lifecycle(Base):
         closing = self.cluster.close()
         return closing if _is_awaitable(closing) else None
 
-    def _describe_mismatch(self, workers: dict[str, dict[str, str]]) -> str | None:
-        # The workers of a cluster that this client started run this very interpreter.
-        return super()._describe_mismatch(workers) if self._cluster_options is None else None
-
 
 class _Done:
     """May be awaited, or not."""

@@ -1,0 +1,24 @@
+//! Which secret a client proves. Inside a task it is the worker's own, however the worker got it.
+
+use parking_lot::Mutex;
+use pyo3::{exceptions::PyConnectionError, prelude::*};
+use whimbrel_protocol::{Address, Secret};
+
+const MAX_KNOWN: usize = 16;
+
+/// The schedulers of this process's executors, newest first. It is locked only with the interpreter
+/// lock held, so a fork never copies it locked.
+static KNOWN: Mutex<Vec<(Address, Secret)>> = Mutex::new(Vec::new());
+
+pub(crate) fn remember(_: Python<'_>, scheduler: &Address, secret: &Secret) {
+    let mut known = KNOWN.lock();
+    known.retain(|(address, _)| address != scheduler);
+    known.truncate(MAX_KNOWN - 1);
+    known.insert(0, (scheduler.clone(), secret.clone()));
+}
+
+pub(super) fn find(_: Python<'_>, scheduler: Option<&Address>) -> PyResult<Secret> {
+    let known =
+        KNOWN.lock().iter().find(|(address, _)| Some(address) == scheduler).map(|(_, secret)| secret.clone());
+    known.map_or_else(Secret::load, Ok).map_err(|error| PyConnectionError::new_err(error.to_string()))
+}
