@@ -10,9 +10,9 @@ use whimbrel_worker::Registry;
 #[command(name = "whimbrel", version, propagate_version = true)]
 enum Command {
     /// Run a scheduler, which tracks a cluster's tasks and workers.
-    Scheduler(whimbrel_scheduler::Args),
+    Scheduler(Box<whimbrel_scheduler::Args>),
     /// Run workers, which run a scheduler's tasks and keep their results.
-    Worker(whimbrel_worker::Args),
+    Worker(Box<whimbrel_worker::Args>),
 }
 
 /// Runs the command to its end. The first argument is the program's name.
