@@ -56,7 +56,7 @@ def test_cancel_ends_a_future_and_its_consumers_and_spares_its_inputs(client):
     with pytest.raises(concurrent.futures.CancelledError, match=r"obsolete.*the data changed"):
         middle.result()
     for affected in (consumer, client.submit(inc, middle)):
-        with pytest.raises(whimbrel.FutureCancelledError):
+        with pytest.raises(whimbrel.FutureCancelledError, match=f"^{affected.key} was cancelled"):
             affected.result()
     assert "cancelled" in client.why(middle)
     assert source.status == "pending"

@@ -25,7 +25,9 @@ class FutureCancelledError(CancelledError):
         self.msg = msg
 
     def __str__(self) -> str:
-        return f"{self.key} was cancelled ({self.reason})" + (f": {self.msg}" if self.msg else "")
+        text = f"{self.key} was cancelled"
+        reason = "" if self.reason == "cancelled" else f" ({self.reason})"
+        return text + reason + (f": {self.msg}" if self.msg and self.msg != text else "")
 
 
 class FuturesCancelledError(CancelledError):

@@ -75,7 +75,8 @@ class Future(_core.Future, Generic[T]):
         if client._loop is not None and client.asynchronous:
             return client._run(just(self._fetch()), timeout=limit)  # type: ignore[no-any-return]
         try:
-            return self._wait_result(limit)  # type: ignore[no-any-return]
+            value: T = self._wait_result(limit)
+            return value
         finally:
             client._report_events()
 
