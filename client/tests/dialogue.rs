@@ -298,3 +298,25 @@ async fn a_held_key_is_not_silently_given_to_something_else() {
     assert!(first.raw() == same.raw() && first.raw() == different.raw());
     assert_eq!(named.scatter(&3).await.unwrap_err().kind(), Some(FailureKind::Refused));
 }
+
+#[tokio::test]
+async fn a_forked_child_is_refused_instead_of_waiting_for_threads_that_it_lacks() {
+    let (_scheduler, client) = Scheduler::start().await;
+    let pending = client.submit(INC, (1,));
+    // SAFETY: the child uses only the allocator and the client, and exits without unwinding.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let refused = [client.submit(INC, (2,)), pending].into_iter().all(|future| {
+            future
+                .now_or_never()
+                .is_some_and(|outcome| outcome.is_err_and(|error| error.to_string().contains("forked")))
+        });
+        let closed = client.close().now_or_never().is_some();
+        // SAFETY: it ends this process, and runs nothing of the parent's.
+        unsafe { libc::_exit(i32::from(!(refused && closed))) };
+    }
+    let mut status = -1;
+    // SAFETY: `status` outlives the call.
+    assert_eq!((unsafe { libc::waitpid(child, &mut status, 0) }, status), (child, 0));
+    assert_eq!(pending.status(), Status::Pending);
+}
