@@ -1,11 +1,9 @@
 """An exception arrives with its type, its chain and its traceback, or as near to that as can be."""
 
-import copyreg
 import json
 import subprocess
 import threading
 import traceback
-import types
 
 import numpy as np
 import pytest
@@ -80,7 +78,18 @@ def test_the_chain_notes_and_traceback_arrive(through):
     assert type(arrived.__cause__) is KeyError
     for link in (arrived, arrived.__cause__):
         assert traceback.extract_tb(link.__traceback__)[-1].line == "raise error from cause"
-    assert types.TracebackType not in copyreg.dispatch_table
+
+
+def test_pickling_is_left_as_it_was_for_the_rest_of_the_process(run_script):
+    run_script("""
+        import copyreg, types
+        from whimbrel import _core
+        try:
+            1 / 0
+        except ZeroDivisionError as error:
+            assert _core.load_exception(*_core.dump_exception(error)).__traceback__
+        assert not {types.TracebackType, ZeroDivisionError} & set(copyreg.dispatch_table)
+    """)
 
 
 def test_the_members_of_a_group_keep_their_tracebacks(through):

@@ -6,8 +6,8 @@ import re
 
 import dask
 
-# The first to hand its scheduler an expression. `scripts/test-oldest-dask` tests it.
-OLDEST_DASK = "2025.4.0"
+# Before it, `x.persist()` works only with the `distributed` package. `scripts/test-oldest-dask` tests it.
+OLDEST_DASK = "2026.1.0"
 
 
 def _numbers(version: str) -> list[int]:
