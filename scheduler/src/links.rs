@@ -6,13 +6,13 @@ use std::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use serde::de::DeserializeOwned;
 use tokio::{
     sync::{Semaphore, mpsc},
-    time::timeout,
+    time::{sleep, timeout},
 };
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
@@ -31,7 +31,12 @@ use crate::{
 const HELLO_PATIENCE: Duration = Duration::from_secs(30);
 /// How long a link that is being closed may take to send its last messages.
 const FAREWELL: Duration = Duration::from_secs(2);
-const PROBE_PATIENCE: Duration = Duration::from_secs(1);
+const PROBE_PATIENCE: Duration = Duration::from_secs(3);
+/// A firewall can refuse a connection too, so one refusal does not prove that a worker has ended.
+const ABSENCE: Duration = Duration::from_millis(700);
+const REDIAL: Duration = Duration::from_millis(100);
+/// How long a new worker's address is tried before the worker is refused.
+const ADDRESS_PATIENCE: Duration = Duration::from_secs(3);
 /// How many messages may wait for one link before more are refused.
 const OUTBOX_MESSAGES: usize = 4 << 20;
 /// How many strangers may be in the handshake at once.
@@ -136,9 +141,16 @@ impl Links {
     async fn check_address(&self, hello: &WorkerHello) -> Result<(), String> {
         let Contact { id, address, .. } = &hello.spec.contact;
         // One that resumes passed the check before, and must not be sent away for a passing fault.
-        if hello.resumes.is_none()
+        let mut failing_since = None;
+        while hello.resumes.is_none()
             && let Err(error) = Dialer::direct(address, *id, &self.0.secret).await
         {
+            if error.is_transient()
+                && failing_since.get_or_insert_with(Instant::now).elapsed() < ADDRESS_PATIENCE
+            {
+                sleep(REDIAL).await;
+                continue;
+            }
             return Err(format!(
                 "the scheduler cannot reach it at its advertised address {address}: {error}; \
                  give it an address that other machines can dial, with --host or --contact-address"
@@ -174,7 +186,7 @@ impl Links {
         let ended: Result<(), Error> = tokio::select! {
             ended = &mut reading => ended,
             ended = writing => ended.or(timeout(FAREWELL, &mut reading).await.unwrap_or(Ok(()))),
-            () = async { closing.cancelled().await; tokio::time::sleep(FAREWELL).await } => Ok(()),
+            () = async { closing.cancelled().await; sleep(FAREWELL).await } => Ok(()),
         };
         if let Err(error @ (Error::Malformed(_) | Error::Oversized { .. })) = ended {
             tracing::warn!(%peer, "closed a connection: {error}");
@@ -208,11 +220,14 @@ impl Links {
     pub(crate) fn probe(&self, contact: Contact) {
         let links = self.clone();
         tokio::spawn(timeout(PROBE_PATIENCE, async move {
+            let began = Instant::now();
             loop {
                 match Dialer::direct(&contact.address, contact.id, &links.0.secret).await {
-                    // A process that is dying may still take the connection.
-                    Err(Error::Closed) => tokio::time::sleep(Duration::from_millis(20)).await,
-                    Err(error) if proves_absence(&error) => break,
+                    Err(error) if proves_absence(&error) && began.elapsed() >= ABSENCE => break,
+                    // A process that is dying may still take the connection, and then close it.
+                    Err(error) if proves_absence(&error) || matches!(error, Error::Closed) => {
+                        sleep(REDIAL).await
+                    }
                     _ => return,
                 }
             }

@@ -1,3 +1,4 @@
 //! The simulator, and tests across processes.
 
+pub mod simulator;
 pub mod tasks;

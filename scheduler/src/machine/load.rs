@@ -43,8 +43,8 @@ pub(super) struct Run {
     pub fetches: bool,
     /// Its inputs are still being made on the same worker.
     pub follows: bool,
-    /// A consumer was sent after it.
-    pub followed: bool,
+    /// The priority rank of the first consumer that was sent after it.
+    pub followed: Option<u32>,
     pub seceded: bool,
     pub started_at: Option<Duration>,
     /// The worker was asked to give it back.

@@ -126,8 +126,14 @@ impl Machine {
             |input: &Task| if let State::Assigned { worker } = input.state { Some(worker) } else { None };
         let Some(at) = self.tasks.inputs(index).find_map(assigned) else { return };
         let worker = &self.workers[at];
-        // One consumer follows each input. The others may be better off elsewhere.
-        let leads = |run: &Run| !run.followed && !run.recalled && (!run.follows || worker.has_room());
+        // One consumer follows each input, since the others may be better off elsewhere. One that
+        // outranks it must follow too, or it would start later.
+        let rank = task.precedence().0;
+        let leads = |run: &Run| {
+            run.followed.is_none_or(|first| rank < first)
+                && !run.recalled
+                && (!run.follows || worker.has_room())
+        };
         let at_hand = |input: &Task| match &input.state {
             State::Done(stored) => stored.inline.is_some() || stored.replicas.contains(&at),
             State::Assigned { worker: other } => {
@@ -280,9 +286,8 @@ impl Machine {
                 .duration_us
                 .map(|us| us.try_into().unwrap_or(u32::MAX)),
         };
-        if let [first, ..] = task.consumers[..] {
-            self.agenda.placeable.push(first.task);
-        }
+        let consumers = task.consumers.iter().take(FOLLOWER_INPUTS).map(|edge| edge.task);
+        self.agenda.placeable.extend(consumers.min_by_key(|&consumer| self.tasks[consumer].precedence()));
         self.workers.add_run(worker, id, run);
         self.workers.send(worker, ToWorker::Assign(assignment));
     }
@@ -305,7 +310,7 @@ impl Machine {
             None => {
                 consumer.follows = true;
                 if let Some(run) = self.workers[worker].runs.get_mut(&task.id) {
-                    run.followed = true;
+                    run.followed.get_or_insert(consumer.priority_rank);
                 }
                 Source::Local
             }
@@ -351,7 +356,7 @@ impl Run {
             alone: false,
             fetches: false,
             follows: false,
-            followed: false,
+            followed: None,
             seceded: false,
             started_at: None,
             recalled: false,

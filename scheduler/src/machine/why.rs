@@ -132,10 +132,7 @@ impl Machine {
             _ if !able.iter().any(|worker| worker.takes_work()) => {
                 format!("{place}, and no worker that can run it is taking work just now")
             }
-            _ => format!(
-                "{place}; the {} slots that can run it are busy",
-                able.iter().map(|worker| worker.slots()).sum::<u64>()
-            ),
+            _ => format!("{place}; every slot that can run it is busy"),
         }
     }
 

@@ -1,0 +1,110 @@
+use std::time::Duration;
+
+use whimbrel_protocol::{Attempt, HoldId, TaskId, message::*};
+use whimbrel_scheduler::machine::{Event, LinkId};
+
+use crate::dialogue::Dialogue;
+
+fn crash(alone: bool) -> Outcome {
+    Outcome::Crashed { failure: Failure::shared(FailureKind::Crashed, "SIGSEGV"), alone }
+}
+
+#[test]
+fn a_lost_result_is_made_again_from_its_lineage() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.run_first(1, 10, 1000);
+    talk.submit(Options::default(), [(2, vec![1])]);
+    talk.assigned(0);
+    talk.finish(0, 2, 10, 1000);
+    talk.ops(vec![Op::Release(vec![HoldId(1)])]);
+    talk.kill(0);
+    assert!(talk.to_client.contains(&ToClient::Pending(HoldId(2))));
+    talk.join(0, 1, &[]);
+    assert_eq!(talk.assigned(0), [1, 2]);
+}
+
+#[test]
+fn only_a_task_that_ran_alone_is_charged_with_a_crash() {
+    let mut talk = Dialogue::new(&[2]);
+    talk.roots([1]);
+    assert!(!talk.assignments(0)[0].alone);
+    for alone in [false, true, true, true] {
+        talk.end(0, 1, crash(alone));
+        assert!(talk.assignments(0)[0].alone && talk.failure(1).is_none());
+    }
+    talk.end(0, 1, crash(true));
+    assert_eq!(talk.failure(1).unwrap().message, "SIGSEGV (t1 was tried 4 times; allowed-failures is 3)");
+}
+
+#[test]
+fn a_task_that_ends_every_worker_that_it_reaches_fails_in_the_end() {
+    let mut talk = Dialogue::new(&[]);
+    talk.roots([1]);
+    for worker in 0..6 {
+        assert!(talk.failure(1).is_none());
+        talk.join(worker, 1, &[]);
+        talk.kill(worker);
+    }
+    assert_eq!(talk.failure(1).unwrap().kind, FailureKind::Crashed);
+}
+
+#[test]
+fn retries_are_used_up_and_then_the_failure_reaches_the_consumers() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.submit(Options { retries: 1, ..Options::default() }, [(1, vec![])]);
+    talk.submit(Options { workers: vec!["elsewhere".into()], ..Options::default() }, [(2, vec![1])]);
+    for _ in 0..2 {
+        assert_eq!((talk.failure(2).is_none(), talk.assigned(0)), (true, vec![1]));
+        talk.end(0, 1, Outcome::Failed(Failure::shared(FailureKind::Raised, "ValueError")));
+    }
+    assert_eq!(talk.failure(2).unwrap().origin, Some("t1".into()));
+}
+
+#[test]
+fn a_silent_worker_is_dropped_after_thirty_seconds() {
+    let mut talk = Dialogue::new(&[1]);
+    for (seconds, workers) in [(29, 1), (31, 0)] {
+        talk.now = Duration::from_secs(seconds);
+        talk.event(Event::Tick);
+        assert_eq!(talk.machine.describe_workers().len(), workers);
+    }
+}
+
+#[test]
+fn a_stale_report_is_ignored_and_its_result_freed() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.roots([1]);
+    let result = ResultInfo { size_bytes: 8, resident: false, inline: None };
+    let outcome = Outcome::Finished { result, duration_us: 1 };
+    talk.event(Event::FromWorker(
+        LinkId(0),
+        vec![FromWorker::Ended { task: TaskId(1), attempt: Attempt(77), outcome }],
+    ));
+    assert_eq!(talk.freed(0), [1]);
+    assert!(!talk.to_client.iter().any(|message| matches!(message, ToClient::Finished { .. })));
+}
+
+#[test]
+fn cancelling_a_waiting_task_ends_it_and_leaves_its_input_running() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.roots([1]);
+    talk.submit(
+        Options { workers: vec!["elsewhere".into()], ..Options::default() },
+        [(2, vec![1]), (3, vec![2])],
+    );
+    talk.ops(vec![Op::Cancel { holds: vec![HoldId(2)], force: false }]);
+    assert_eq!(talk.failure(3).unwrap().kind, FailureKind::Cancelled);
+    assert!(
+        talk.take(0, |message| matches!(message, ToWorker::Stop { .. } | ToWorker::TakeBack { .. })
+            .then_some(()))
+            .is_empty()
+    );
+}
+
+#[test]
+fn a_client_that_names_a_hold_it_lacks_is_closed_and_the_rest_goes_on() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.submit(Options::default(), [(1, vec![]), (2, vec![99])]);
+    assert!(matches!(talk.to_client.last(), Some(ToClient::Close { reason }) if reason.contains("hold 99")));
+    assert_eq!((talk.machine.task_count(), talk.machine.describe_workers().len()), (0, 1));
+}
