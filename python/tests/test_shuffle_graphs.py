@@ -68,8 +68,9 @@ def random_chunks(rng, length):
     return tuple(high - low for low, high in itertools.pairwise([0, *cuts, length]))
 
 
-def test_any_chunks_become_any_others(shared_memory):
+def test_any_chunks_become_any_others(shared_memory, monkeypatch):
     rng = random.Random(0)
+    monkeypatch.setattr(arrays, "_are_pieces_scattered", lambda *_: rng.random() < 0.5)
     for _ in range(80):
         shape = [rng.randint(1, 14 - 3 * axes) for axes in [rng.randint(1, 4)] for _ in range(axes)]
         values = np.arange(math.prod(shape)).reshape(shape)
@@ -123,6 +124,16 @@ def test_no_stage_of_a_rechunk_makes_much_larger_blocks(shape, old, new):
     sizes = [math.prod(map(max, chunks)) for chunks in (old, *steps)]
     assert len(steps) > 1
     assert max(sizes) <= 2 * max(sizes[0], sizes[-1])
+
+
+@pytest.mark.parametrize("shared_memory", [True], indirect=True)
+def test_blocks_are_tiled_only_where_their_pieces_are_scattered(shared_memory):
+    def steps(old, new):
+        keys = da.ones((10_000, 10_000), chunks=old).rechunk(new).dask
+        return Counter(map(dask.utils.key_split, keys)) - Counter(ones_like=len(keys))
+
+    assert steps((-1, 125), (125, -1)) == {"rechunk": 80}
+    assert steps((125, -1), (-1, 125)) == {"rechunk": 80, "rechunk-tile": 80}
 
 
 class Unloadable:

@@ -13,11 +13,12 @@ import dask
 import numpy as np
 from dask._task_spec import Alias, Task, TaskRef
 from dask.array.chunk import getitem
-from dask.array.core import Array, concatenate_shaped
+from dask.array.core import Array
 from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 
-from whimbrel._shuffle import patches
+from whimbrel._shuffle import blocks, patches
+from whimbrel._shuffle.blocks import WHOLE, Span
 from whimbrel._shuffle.stages import BRANCH, count_stages, group, workers_share_memory
 
 # In the package, the function of the same name hides this module.
@@ -25,8 +26,12 @@ _module: Any = importlib.import_module("dask.array.rechunk")
 _package = importlib.import_module("dask.array")
 
 Chunks = tuple[tuple[int, ...], ...]
-# The start and stop of a slice along one axis.
-_Span = tuple[int, int | None]
+# The old chunks that make one new chunk along an axis, and the span of each.
+_Overlaps = tuple[tuple[int, ...], tuple[Span, ...]]
+
+# Touching one byte of a mapping makes the kernel map this many.
+_MAPPED_BYTES = 64 << 10
+_WIDEST_BRANCH = 128
 
 
 def plan(old: Chunks, new: Chunks, branch: int) -> list[Chunks]:
@@ -67,7 +72,15 @@ def _plan_rechunk(
     old: Chunks, new: Chunks, itemsize: int, threshold: int | None = None, block_size_limit: Any = None
 ) -> list[Chunks]:
     """No stage makes blocks much larger than the old or the new ones, so there is no limit to keep."""
-    return plan(old, new, max(int(threshold or BRANCH), 2))
+    branch = BRANCH
+    if workers_share_memory() and not math.isnan(block_bytes := _largest_bytes(old, itemsize)):
+        # While the pieces stay large, more of them cost less than another copy of the array.
+        branch = min(max(block_bytes // _MAPPED_BYTES, BRANCH), _WIDEST_BRANCH)
+    return plan(old, new, max(int(threshold or branch), 2))
+
+
+def _largest_bytes(chunks: Chunks, itemsize: int) -> int:
+    return itemsize * math.prod(map(max, chunks))
 
 
 def _compute_rechunk(array: Any, chunks: Chunks) -> Any:
@@ -76,38 +89,44 @@ def _compute_rechunk(array: Any, chunks: Chunks) -> Any:
     # Other blocks are unpickled whole, by each task that reads them.
     in_place = workers_share_memory() and type(array._meta) is np.ndarray and not array.dtype.hasobject
     token = tokenize(array, chunks, in_place)
-    name, cut_name = f"rechunk-{token}", f"rechunk-cut-{token}"
+    name, cut_name, tile_name = (f"rechunk-{step}{token}" for step in ("", "cut-", "tile-"))
     axes = [
         [_describe_overlaps(overlaps, sizes) for overlaps in axis]
         for axis, sizes in zip(_module.old_to_new(array.chunks, chunks), array.chunks, strict=True)
     ]
     tasks: dict[Any, Any] = {}
-    for index in itertools.product(*(range(len(axis)) for axis in axes)):
+
+    def add(key: Any, *call: Any) -> TaskRef:
+        tasks[key] = Task(key, *call)
+        return TaskRef(key)
+
+    sources = {index: TaskRef((array.name, *index)) for index in np.ndindex(array.numblocks)}
+    if are_tiled := in_place and _are_pieces_scattered(array.chunks, chunks, array.dtype.itemsize):
+        grids = itertools.product(*map(_list_spans, axes, array.numblocks))
+        for (index, source), grid in zip(sources.items(), grids, strict=True):
+            sources[index] = add((tile_name, *index), blocks.tile, grid, source)
+
+    for index in np.ndindex(*map(len, axes)):
         key = (name, *index)
-        numbers, spans = zip(*(axis[at] for axis, at in zip(axes, index, strict=True)), strict=True)
-        blocks = [TaskRef((array.name, *old_index)) for old_index in itertools.product(*numbers)]
-        if len(blocks) == 1 and all(span == (_WHOLE,) for span in spans):
-            tasks[key] = Alias(key, blocks[0].key)
-        elif len(blocks) == 1 or in_place:
-            tasks[key] = Task(key, _assemble, spans, *blocks)
+        numbers, grid = zip(*(axis[at] for axis, at in zip(axes, index, strict=True)), strict=True)
+        inputs = [sources[old_index] for old_index in itertools.product(*numbers)]
+        if all(spans == (WHOLE,) for spans in grid):
+            tasks[key] = Alias(key, inputs[0].key)
+        elif len(inputs) == 1 and not are_tiled:
+            # Unlike a plain slice, this does not keep a much larger block alive.
+            add(key, getitem, inputs[0], tuple(slice(*span) for (span,) in grid))
+        elif in_place:
+            add(key, blocks.assemble, grid, are_tiled, *inputs)
         else:
             # A cut runs where its block is, so that only the piece travels.
-            for at, piece in enumerate(itertools.product(*spans)):
-                if any(span != _WHOLE for span in piece):
-                    cut_key = (cut_name, *index, at)
-                    tasks[cut_key] = Task(cut_key, _cut, piece, blocks[at])
-                    blocks[at] = TaskRef(cut_key)
-            tasks[key] = Task(key, _join, tuple(map(len, spans)), *blocks)
+            for at, spans in enumerate(itertools.product(*grid)):
+                if any(span != WHOLE for span in spans):
+                    inputs[at] = add((cut_name, *index, at), blocks.cut, spans, inputs[at])
+            add(key, blocks.join, tuple(map(len, grid)), *inputs)
     return Array(HighLevelGraph.from_collections(name, tasks, dependencies=[array]), name, chunks, meta=array)
 
 
-_WHOLE: _Span = (0, None)
-
-
-def _describe_overlaps(
-    overlaps: list[tuple[int, slice]], sizes: tuple[int, ...]
-) -> tuple[tuple[int, ...], tuple[_Span, ...]]:
-    """The old chunks that make one new chunk along an axis, and the span of each."""
+def _describe_overlaps(overlaps: list[tuple[int, slice]], sizes: tuple[int, ...]) -> _Overlaps:
     spans = [
         (int(part.start), None if part.stop in (None, sizes[number]) else int(part.stop))
         for number, part in overlaps
@@ -115,19 +134,23 @@ def _describe_overlaps(
     return tuple(number for number, _ in overlaps), tuple(spans)
 
 
-def _cut(spans: tuple[_Span, ...], block: Any) -> Any:
-    return block[tuple(itertools.starmap(slice, spans))]
+def _list_spans(axis: list[_Overlaps], old_count: int) -> list[tuple[Span, ...]]:
+    """The spans that are taken from each old chunk of an axis."""
+    taken: list[list[Span]] = [[] for _ in range(old_count)]
+    for numbers, spans in axis:
+        for number, span in zip(numbers, spans, strict=True):
+            taken[number].append(span)
+    return list(map(tuple, taken))
 
 
-def _join(shape: tuple[int, ...], *pieces: Any) -> Any:
-    return concatenate_shaped(list(pieces), shape)
-
-
-def _assemble(spans: tuple[tuple[_Span, ...], ...], *blocks: Any) -> Any:
-    if len(blocks) == 1:
-        # Unlike a view, this does not keep a much larger block alive.
-        return getitem(blocks[0], tuple(slice(*span) for (span,) in spans))
-    return _join(tuple(map(len, spans)), *map(_cut, itertools.product(*spans), blocks))
+def _are_pieces_scattered(old: Chunks, new: Chunks, itemsize: int) -> bool:
+    """Whether reading the pieces where they lie would map more memory than it takes to tile the blocks."""
+    stretch_bytes, readers = itemsize, 1.0
+    for before, after in zip(old[::-1], new[::-1], strict=True):
+        if readers == 1:
+            stretch_bytes *= min(max(before), max(after))
+        readers *= max(len(after) / len(before), 1)
+    return _largest_bytes(old, itemsize) > _MAPPED_BYTES and min(readers, _MAPPED_BYTES / stretch_bytes) > 4
 
 
 _dask_rechunk = _module.rechunk

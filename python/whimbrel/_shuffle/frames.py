@@ -2,52 +2,24 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import inspect
 from typing import Any
 
-import numpy as np
-from dask.dataframe.core import _concat
 from dask.dataframe.dask_expr._collection import FrameBase
 from dask.dataframe.dask_expr._merge import Merge
 from dask.dataframe.dask_expr._shuffle import DiskShuffle, Shuffle, TaskShuffle
-from dask.dataframe.dispatch import group_split_dispatch
 from dask.utils import get_default_shuffle_method
 
 from whimbrel._shuffle import patches
 from whimbrel._shuffle.exchange import exchange
+from whimbrel._shuffle.rows import Rows
 from whimbrel._shuffle.stages import workers_share_memory
 
 _METHODS = ("disk", "p2p", "simple", "tasks")
 
 
-@dataclasses.dataclass(frozen=True)
-class Rows:
-    """The cargo of dataframes in which ``column`` holds each row's output."""
-
-    column: str
-    output_count: int
-    ignore_index: bool
-
-    def begin(self, partition: Any) -> Any:
-        return partition
-
-    def split(self, block: Any, bounds: tuple[int, ...]) -> list[Any]:
-        outputs = block[self.column].values.astype(np.intp) % self.output_count
-        runs = np.repeat(np.arange(len(bounds) - 1), np.diff(bounds))
-        positions = np.asarray(runs, like=outputs)[outputs - bounds[0]]
-        pieces = group_split_dispatch(block, positions, len(bounds) - 1, ignore_index=self.ignore_index)
-        return list(pieces.values())
-
-    def join(self, blocks: list[Any]) -> Any:
-        return _concat(blocks, self.ignore_index)
-
-    def end(self, block: Any) -> Any:
-        return block
-
-
-class Exchange(TaskShuffle):
+class StagedShuffle(TaskShuffle):
     _parameters = [*TaskShuffle._parameters, "shared_memory"]  # noqa: RUF012
 
     def _layer(self) -> Any:
@@ -57,7 +29,7 @@ class Exchange(TaskShuffle):
 def _make_layer(shuffle: Any, ignore_index: bool, shared_memory: bool) -> Any:
     return exchange(
         shuffle._name,
-        Rows(shuffle.partitioning_index, shuffle.npartitions_out, bool(ignore_index)),
+        Rows(shuffle.frame._meta, shuffle.partitioning_index, bool(ignore_index)),
         shuffle.frame.__dask_keys__(),
         shuffle.npartitions_out,
         shuffle._partitions,
@@ -73,7 +45,7 @@ def _method_of(asked: str | None) -> str:
 def _lower_shuffle(self: Any) -> Any:
     if (method := _method_of(self.method)) not in _METHODS:
         raise ValueError(f"the shuffle method {method!r} is not supported\nhint: leave it unset")
-    return Exchange(
+    return StagedShuffle(
         self.frame,
         self.partitioning_index,
         self.npartitions_out,
