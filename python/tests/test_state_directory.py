@@ -1,0 +1,84 @@
+"""A scheduler with a state directory, as a Python client sees it."""
+
+import operator
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from conftest import require, wait_until
+
+import whimbrel
+
+
+def restart(daemons, scheduler, state):
+    scheduler.kill()
+    scheduler.wait()
+    return daemons.scheduler("--state-dir", state, port=scheduler.address.rpartition(":")[2])
+
+
+def test_futures_and_scattered_data_outlive_the_scheduler_and_nothing_runs_twice(daemons, tmp_path):
+    def noted(n, *inputs):
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write(f"{n}\n")
+        return 1 // n + sum(inputs)
+
+    scheduler = daemons.scheduler("--state-dir", tmp_path / "state")
+    daemons.worker(scheduler.address)
+    with whimbrel.Client(scheduler.address) as client:
+        scattered = client.scatter(100)
+        failed, done = client.map(noted, [0, 1])
+        whimbrel.wait([failed, done])
+        waiting = client.submit(noted, 2, done, scattered, resources={"later": 1})
+        scheduler = restart(daemons, restart(daemons, scheduler, tmp_path / "state"), tmp_path / "state")
+        daemons.worker(scheduler.address, "--resources", "later=1")
+        assert (waiting.result(), scattered.result()) == (101, 100)
+        with pytest.raises(ZeroDivisionError):
+            client.submit(abs, failed).result()
+    assert sorted((tmp_path / "runs").read_text().split()) == ["0", "1", "2"]
+
+
+def test_the_journal_shrinks_with_the_live_work_and_is_private(daemons, tmp_path):
+    journal = tmp_path / "state" / "journal"
+    scheduler = daemons.scheduler("--state-dir", journal.parent)
+    daemons.worker(scheduler.address)
+    with whimbrel.Client(scheduler.address) as client:
+        kept = client.submit(operator.add, 1, 2)
+        futures = client.map(len, [b"%10000d" % n for n in range(1000)])
+        whimbrel.wait(futures)
+        wait_until(lambda: journal.stat().st_size > 10_000_000)
+        del futures
+        wait_until(lambda: journal.stat().st_size < 10_000)
+        restart(daemons, scheduler, journal.parent)
+        assert client.submit(operator.neg, kept).result() == -3
+    assert journal.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_full_disk_refuses_new_work_until_there_is_room(daemons, tmp_path):
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
+    on_small_disk = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(disk))
+    works = shutil.which("unshare") and subprocess.run([*on_small_disk, "true"]).returncode == 0
+    require(works, "a mount namespace")
+    scheduler = daemons.scheduler("--state-dir", disk / "state", prefix=on_small_disk)
+    daemons.worker(scheduler.address)
+    filler = Path(f"/proc/{scheduler.pid}/root{disk}/filler")
+
+    with whimbrel.Client(scheduler.address) as client:
+
+        def attempt():
+            return client.submit(len, bytes(5000), pure=False).exception()
+
+        before = client.submit(bytes, 10_000)
+        whimbrel.wait(before)
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(2**20))
+        refusal = str(wait_until(attempt))
+        assert "takes no new work" in refusal
+        assert f"{disk}/state/journal: No space left" in refusal
+        with pytest.raises(Exception, match="takes no new work"):
+            whimbrel.Client(scheduler.address)
+        assert before.result() == bytes(10_000)
+        filler.unlink()
+        wait_until(lambda: attempt() is None)
