@@ -3,6 +3,7 @@
 mod client;
 mod cluster;
 mod codec;
+mod coordination;
 mod dask;
 mod executor;
 mod runtime;
@@ -19,7 +20,9 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     client::register(module)?;
     cluster::register(module)?;
     codec::register(module)?;
+    coordination::register(module)?;
     dask::register(module)?;
     executor::register(module)?;
-    Ok(())
+    // PyO3 lists every name as public, and nothing in this module is.
+    module.delattr("__all__")
 }

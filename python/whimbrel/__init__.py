@@ -10,6 +10,12 @@ if TYPE_CHECKING:
     from whimbrel._cluster.local import LocalCluster as LocalCluster
     from whimbrel._cluster.scheduler import Scheduler as Scheduler
     from whimbrel._cluster.worker import Worker as Worker
+    from whimbrel._coordination.locks import Lock as Lock
+    from whimbrel._coordination.locks import MultiLock as MultiLock
+    from whimbrel._coordination.locks import Semaphore as Semaphore
+    from whimbrel._coordination.values import Event as Event
+    from whimbrel._coordination.values import Queue as Queue
+    from whimbrel._coordination.values import Variable as Variable
     from whimbrel._core import __version__ as __version__
     from whimbrel._core import native as native
     from whimbrel._current import default_client as default_client
@@ -55,6 +61,12 @@ _MODULES = {
     "get_worker": "_executor.worker",
     "rejoin": "_executor.worker",
     "secede": "_executor.worker",
+    "Lock": "_coordination.locks",
+    "MultiLock": "_coordination.locks",
+    "Semaphore": "_coordination.locks",
+    "Event": "_coordination.values",
+    "Queue": "_coordination.values",
+    "Variable": "_coordination.values",
     "LocalCluster": "_cluster.local",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",

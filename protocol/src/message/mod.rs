@@ -7,6 +7,7 @@
 //! Any change here needs a new [`crate::PROTOCOL_VERSION`].
 
 mod client;
+mod coordination;
 mod data;
 mod query;
 mod task;
@@ -14,7 +15,7 @@ mod worker;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{client::*, data::*, query::*, task::*, worker::*};
+pub use self::{client::*, coordination::*, data::*, query::*, task::*, worker::*};
 use crate::WorkerId;
 
 /// The first frame on a link to a scheduler.

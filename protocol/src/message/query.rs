@@ -7,32 +7,49 @@ use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Contact, Usage, WorkerSpec};
+use super::{Answer, Contact, Coordinate, Usage, WorkerSpec};
 use crate::{HoldId, Key, TaskId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Request {
     /// Answered with `Workers` once there are that many.
-    Workers { at_least: u32 },
+    Workers {
+        at_least: u32,
+    },
     /// Answered with `Tasks`.
     Tasks(Selection),
     /// Answered with `Text`: a sentence on what the task waits for, or how it ended.
     Why(Key),
     /// Answered with `Targets`, one for each hold on a scattered task, once a fitting worker is
     /// present. Each hold is `Finished` when a worker has reported its replica.
-    Place { holds: Vec<HoldId>, workers: Vec<String>, broadcast: bool },
+    Place {
+        holds: Vec<HoldId>,
+        workers: Vec<String>,
+        broadcast: bool,
+    },
     /// Answered with `Done` once each result has exactly that many replicas among `workers` (all,
     /// if empty), or one on each of them. Without `trim`, more than that is left as it is.
-    Replicate { holds: Vec<HoldId>, replicas: Option<u32>, workers: Vec<String>, trim: bool },
+    Replicate {
+        holds: Vec<HoldId>,
+        replicas: Option<u32>,
+        workers: Vec<String>,
+        trim: bool,
+    },
     /// Answered with `Done` once these results (all, for `None`) are spread evenly over `workers`.
-    Rebalance { holds: Option<Vec<HoldId>>, workers: Vec<String> },
+    Rebalance {
+        holds: Option<Vec<HoldId>>,
+        workers: Vec<String>,
+    },
     /// Answered with `Workers`: those that handed over their results and were closed. One whose
     /// results have nowhere to go stays.
-    Retire { workers: Vec<String> },
+    Retire {
+        workers: Vec<String>,
+    },
     /// Cancels every task and replaces every executor. Answered with `Done`.
     Restart,
     /// Ends the workers and the scheduler. The answer is the closing of the link.
     Shutdown,
+    Coordinate(Coordinate),
 }
 
 /// Which tasks to describe.
@@ -52,6 +69,11 @@ pub enum Reply {
     Workers(Vec<WorkerInfo>),
     Tasks(Vec<TaskInfo>),
     Targets(Vec<Target>),
+    /// With `receipt`, the client must send [`Coordinate::Settle`].
+    Answer {
+        answer: Answer,
+        receipt: bool,
+    },
 }
 
 /// Where to put a scattered value. There are no workers when it is in place already.

@@ -11,7 +11,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Booking, Contact, Failure, Function, Options, ResultInfo};
+use super::{Booking, Contact, Failure, Function, Options, Preparation, PreparationId, ResultInfo};
 use crate::{Attempt, Blob, ClusterId, FunctionId, KeySpec, TaskId, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -131,6 +131,12 @@ pub enum ToWorker {
         size_bytes: u64,
         holders: Vec<WorkerId>,
     },
+    /// The whole list of what the Python executor runs before its next job, with the bodies that this
+    /// link has not carried. It follows each welcome unless the list is empty, and each change.
+    Preparations {
+        order: Vec<PreparationId>,
+        new: Vec<Preparation>,
+    },
     /// Return all attempts, replace the executors, then say `Restarted`.
     Restart,
     /// Sent every second, so that silence means a broken link.
@@ -201,6 +207,9 @@ pub enum FromWorker {
     /// Sent again on each link.
     Leaving,
     Restarted,
+    /// The Python executor has run these preparations, the whole list, with these failures. Sent
+    /// once it has caught up with a change, and again on each link unless the list is empty.
+    Prepared(Vec<(PreparationId, Option<Arc<Failure>>)>),
     /// The worker ends now, with no handing over and no grace period.
     Goodbye,
 }

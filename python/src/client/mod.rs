@@ -4,7 +4,7 @@
 //! blocking and the asynchronous API share one implementation.
 
 mod connection;
-mod errors;
+pub(crate) mod errors;
 mod future;
 mod gather;
 pub(crate) mod key;

@@ -6,6 +6,7 @@ from whimbrel._client.lifecycle import Lifecycle
 from whimbrel._client.queries import Queries
 from whimbrel._client.tasks import Submitting, Tasks
 from whimbrel._client.workers import Workers
+from whimbrel._coordination.client import Coordinating
 
 
 class Client(
@@ -15,6 +16,7 @@ class Client(
     Data,
     Workers,
     Queries,
+    Coordinating,
     Lifecycle,
 ):
     """Submits tasks to a cluster, and gathers their results.

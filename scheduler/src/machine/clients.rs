@@ -122,7 +122,7 @@ impl Machine {
                 "this client was away for over {}, and the scheduler has released its tasks",
                 humantime::format_duration(self.settings.client_timeout)
             )),
-            (None, None) if self.clients.next_number > ClientNumber::MAX.0 => {
+            (None, None) if self.clients.next_number >= super::coordination::KEEPER.0 => {
                 Some(format!("this cluster has had its limit of {} clients", ClientNumber::MAX.0))
             }
             _ => None,
@@ -139,6 +139,7 @@ impl Machine {
         });
         self.unlink_client(number, None);
         self.links.insert(link, Peer::Client(number));
+        self.renew_leases(number);
         let Some(client) = self.clients.get_mut(number) else { return };
         client.link = Some(link);
         if client.registered {
@@ -259,7 +260,10 @@ impl Machine {
             }
             FromClient::CaughtUp => self.stop_awaiting_client(client),
             FromClient::Request { id, request } => self.on_request(client, id, request),
-            FromClient::Goodbye => self.remove_client(client, None),
+            FromClient::Goodbye => {
+                self.give_back_unused(client);
+                self.remove_client(client, None);
+            }
         }
     }
 
@@ -281,6 +285,7 @@ impl Machine {
         outbox.extend(last);
         // It sends its requests again.
         self.goals.retain(|goal| goal.client != number);
+        self.suspend_calls(number);
         self.hang_up(link, Some(Instruction::ToClient(link, outbox)));
     }
 
@@ -306,6 +311,7 @@ impl Machine {
 
     pub(super) fn remove_client(&mut self, number: ClientNumber, reason: Option<&str>) {
         self.unlink_client(number, reason.map(|reason| ToClient::Close { reason: reason.into() }));
+        self.end_calls(number);
         self.drop_session(number);
         self.stop_awaiting_client(number);
         self.settle();

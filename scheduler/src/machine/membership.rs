@@ -38,6 +38,7 @@ impl Machine {
         self.workers[worker].last_heard = self.now;
         self.workers.reclassify(worker);
         self.workers.send(worker, ToWorker::Welcome { cluster: self.cluster });
+        self.tell_preparations(worker);
         self.goals_stale = true;
         let inventory = if resumes == Some(self.cluster) { inventory } else { Inventory::default() };
         match &mut self.recovery {

@@ -6,6 +6,7 @@
 mod arena;
 mod cancel;
 mod clients;
+mod coordination;
 mod describe;
 mod functions;
 mod graph;
@@ -37,7 +38,7 @@ use self::{
     clients::Clients, functions::Functions, graph::Agenda, hand_over::Copies, load::Workers, queue::Classes,
     recovery::Recovery, requests::Goal, task::Tasks,
 };
-pub use self::{describe::Progress, record::Record};
+pub use self::{coordination::Change, describe::Progress, record::Record};
 
 /// How often the machine wants [`Event::Tick`].
 pub const TICK: Duration = Duration::from_millis(100);
@@ -140,6 +141,7 @@ pub struct Machine {
     links: FxHashMap<LinkId, Peer>,
     agenda: Agenda,
     copies: Copies,
+    coordination: coordination::Coordination,
     goals: Vec<Goal>,
     goals_stale: bool,
     recovery: Option<Recovery>,
@@ -169,6 +171,7 @@ impl Machine {
             links: FxHashMap::default(),
             agenda: Agenda::default(),
             copies: Copies::default(),
+            coordination: Default::default(),
             goals: Vec::new(),
             goals_stale: false,
             recovery: None,
@@ -226,6 +229,7 @@ impl Machine {
     pub fn flush(&mut self, out: &mut Vec<Instruction>) {
         self.finish_recovery_if_due();
         self.run_committed();
+        self.flush_coordination();
         if self.recovery.is_none() {
             self.pursue_goals();
             self.dispatch();
@@ -252,6 +256,7 @@ impl Machine {
     }
 
     fn tick(&mut self) {
+        self.tick_coordination();
         self.goals_stale = true;
         if self.now >= self.next_heartbeat {
             self.next_heartbeat = self.now + HEARTBEAT;

@@ -15,6 +15,7 @@ use whimbrel_protocol::{
 
 use super::{
     Machine,
+    coordination::{Change, KEEPER},
     recovery::Recovery,
     submit::Recipe,
     task::{State, TaskIndex},
@@ -56,6 +57,7 @@ pub enum Record {
     Failed(TaskId, Arc<Failure>),
     Reset(TaskId),
     Forgotten(TaskId),
+    Coordination(Change),
 }
 
 impl Machine {
@@ -76,7 +78,10 @@ impl Machine {
 
     /// About the size of [`Self::snapshot`] on disk.
     pub fn live_bytes(&self) -> u64 {
-        self.tasks.len() as u64 * TASK_BYTES + self.tasks.argument_bytes + self.functions.code_bytes
+        self.tasks.len() as u64 * TASK_BYTES
+            + self.tasks.argument_bytes
+            + self.functions.code_bytes
+            + self.coordination_bytes()
     }
 
     /// The fewest records that say all that the journal does. Take it right after a flush.
@@ -105,7 +110,8 @@ impl Machine {
         for (_, index) in tasks {
             let task = &self.tasks[index];
             records.push(self.task_record(index));
-            let others = task.holds.iter().filter(|hold| task.id != hold.id.into());
+            let others =
+                task.holds.iter().filter(|hold| task.id != hold.id.into() && hold.id.client() != KEEPER);
             records.extend(others.map(|hold| Record::Held(hold.id, task.id, hold.watched)));
             records.extend(task.kept.then_some(Record::Kept(task.id, true)));
             match &task.state {
@@ -117,6 +123,7 @@ impl Machine {
                 _ => records.extend(self.is_scattered(index).then_some(Record::Arrived(task.id))),
             }
         }
+        records.extend(self.coordination_records());
         records
     }
 
@@ -188,6 +195,7 @@ impl Machine {
             Record::Unkeyed(id) => self.unkey(task(self, id)?),
             Record::Arrived(id) => drop(self.transition(task(self, id)?, State::Released)),
             Record::Failed(id, failure) => drop(self.transition(task(self, id)?, State::Failed(failure))),
+            Record::Coordination(change) => self.apply_change(change)?,
             Record::Reset(id) => self.reset(task(self, id)?),
             Record::Forgotten(id) => {
                 let index = task(self, id)?;

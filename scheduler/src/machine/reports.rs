@@ -55,6 +55,7 @@ impl Machine {
                     self.workers.reclassify(worker);
                     self.goals_stale = true;
                 }
+                FromWorker::Prepared(outcomes) => self.on_prepared(worker, outcomes),
                 FromWorker::Goodbye => return self.remove_worker(worker, None),
             }
             self.settle();

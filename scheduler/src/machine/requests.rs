@@ -29,6 +29,9 @@ type Answer = Option<Result<Reply, String>>;
 
 impl Machine {
     pub(super) fn on_request(&mut self, client: ClientNumber, id: RequestId, request: Request) {
+        if let Request::Coordinate(message) = request {
+            return self.on_coordinate(client, id, message);
+        }
         let goal = Goal { client, id, step: Step::Asked(request) };
         if self.recovery.is_some() { self.goals.push(goal) } else { self.pursue(goal) }
     }
@@ -97,6 +100,7 @@ impl Machine {
                 self.instructions.push(Instruction::Shutdown);
                 return done(true);
             }
+            Step::Asked(Request::Coordinate(_)) => return Some(Err("a call is no goal".into())),
             Step::Rebalancing => return done(self.copies.is_empty()),
             Step::Retiring(asked) => {
                 let present = |info: &WorkerInfo| self.workers.find(info.spec.contact.id);

@@ -21,6 +21,7 @@ macro_rules! ensure {
 impl Machine {
     /// Names the first invariant that does not hold.
     pub fn validate(&self) -> Result<(), String> {
+        self.validate_coordination()?;
         let (mut users, mut queued) = (FxHashMap::default(), FxHashMap::default());
         for (index, task) in self.tasks.iter() {
             self.validate_edges(index, task)
@@ -86,7 +87,7 @@ impl Machine {
             "it counts {} active consumers, not {active}",
             task.needed_by
         );
-        for hold in &task.holds {
+        for hold in task.holds.iter().filter(|hold| hold.id.client() != super::coordination::KEEPER) {
             ensure!(
                 self.clients.held(hold.id.client(), hold.id) == Some(index),
                 "its client lacks one of its holds"

@@ -63,6 +63,8 @@ pub enum Event {
     OverLimit(Arc<Failure>),
     /// A call needs the Python executor, and none is running.
     PythonWanted,
+    /// The call from [`super::Machine::next_preparation`] has returned, or failed.
+    Prepared(Option<Arc<Failure>>),
 }
 
 /// What an executor says. Values are left out.

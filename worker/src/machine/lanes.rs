@@ -132,7 +132,7 @@ impl Machine {
         if matches!(self.life(lane).phase, Phase::Broken { .. }) {
             self.launch(lane, out);
         }
-        self.life(lane).is_live() && !(lane == Lane::Python && self.is_draining())
+        self.life(lane).is_live() && !(lane == Lane::Python && (self.is_draining() || self.is_preparing()))
     }
 
     pub(super) fn broken(&self, lane: Lane) -> Option<Arc<Failure>> {
@@ -193,6 +193,7 @@ impl Machine {
         let blame = self.bury(lane, cause, !ran.is_empty());
 
         if lane == Lane::Python {
+            self.preparations.executor_died(cause);
             self.lose_residents(out);
         }
         for &(task, seceded) in &ran {

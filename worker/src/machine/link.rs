@@ -60,6 +60,7 @@ impl Machine {
             ToWorker::Settled { task, attempt } => drop(self.unsettled.remove(&(task, attempt))),
             ToWorker::Free(tasks) => self.free(tasks, out),
             ToWorker::Copy { task, size_bytes, holders } => self.copy(task, size_bytes, &holders),
+            ToWorker::Preparations { order, new } => self.preparations.update(&order, new),
             ToWorker::Restart => {
                 self.restarting = true;
                 self.start_afresh(out);
@@ -77,6 +78,7 @@ impl Machine {
 
     fn welcome(&mut self, cluster: ClusterId, out: &mut Out) {
         let before = std::mem::replace(&mut self.link, LinkState::Down);
+        self.preparations.welcomed(self.cluster == Some(cluster));
         if self.cluster.replace(cluster).is_some_and(|old| old != cluster) {
             // The new cluster will use the same task ids for other things.
             self.start_afresh(out);

@@ -11,6 +11,7 @@ mod flights;
 mod functions;
 mod lanes;
 mod link;
+mod prepare;
 mod validate;
 
 use std::{
@@ -80,6 +81,7 @@ pub struct Machine {
     load: Load,
     python: Life,
     native: Life,
+    preparations: prepare::Preparations,
     congested: bool,
 }
 
@@ -109,6 +111,7 @@ impl Machine {
             load: Load::default(),
             python: Life::new(config.runs_python),
             native: Life::new(true),
+            preparations: Default::default(),
             congested: false,
         }
     }
@@ -121,6 +124,7 @@ impl Machine {
                 self.watch_running(out);
                 self.give_up_fetches(out);
                 self.tend_lanes(out);
+                self.tend_preparations(out);
                 self.dispatch(out);
                 self.start_fetches(out);
             }
@@ -136,6 +140,7 @@ impl Machine {
             Event::Congested(congested) => self.congested = congested,
             Event::Heavy(heavy) => self.weigh(heavy, out),
             Event::OverLimit(failure) => self.over_limit(failure, out),
+            Event::Prepared(failure) => self.preparations.ended(failure),
             Event::PythonWanted => self.want_python(out),
         }
     }

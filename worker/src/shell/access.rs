@@ -41,6 +41,7 @@ pub(crate) enum Command {
         ticket: Ticket,
         job: Result<Box<Job>, Unread>,
     },
+    Prepared { life: u64, failure: Option<Arc<Failure>> },
     Call {
         payload: Blob,
         reply: Reply<Blob>,

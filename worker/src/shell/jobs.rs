@@ -36,7 +36,7 @@ pub(super) struct Seat {
     executor: Option<Box<dyn Executor>>,
     events: Option<mpsc::UnboundedReceiver<Vec<executor::Event>>>,
     /// Counts the executors of this lane.
-    life: u64,
+    pub(super) life: u64,
     dying: bool,
     /// Says how it died, to calls that it left unanswered.
     death: watch::Sender<Option<String>>,
@@ -48,7 +48,7 @@ pub(super) struct Seat {
     pinned: FxHashMap<Ticket, Vec<Arc<Resident>>>,
     jobs: usize,
     /// Calls that wait for the next executor.
-    calls: Vec<(Blob, Reply<Blob>)>,
+    pub(super) calls: Vec<(Blob, Reply<Blob>)>,
 }
 
 impl Seat {
@@ -305,7 +305,8 @@ impl Shell {
             return drop(reply.send(Err(Failure::shared(FailureKind::Refused, message))));
         }
         let (mut death, dying) = (self.python.death.subscribe(), self.python.dying);
-        let Some(executor) = self.executor(Lane::Python).filter(|_| !dying) else {
+        let takes_calls = !dying && !self.machine.is_preparing();
+        let Some(executor) = self.executor(Lane::Python).filter(|_| takes_calls) else {
             self.python.calls.push((payload, reply));
             return self.echoes.push_back(Event::PythonWanted);
         };

@@ -6,6 +6,7 @@
 mod access;
 mod jobs;
 mod memory;
+mod prepare;
 mod server;
 mod session;
 mod transfer;
@@ -203,6 +204,7 @@ impl Shell {
             self.watch_memory();
             // What a tick takes back or fails frees slots, which takes another tick to fill.
             while self.feed(Event::Tick) {}
+            self.prepare();
             self.executor(Lane::Python);
             self.executor(Lane::Native);
             self.tend_session();
@@ -236,6 +238,7 @@ impl Shell {
             Command::Put { values, done } => self.put(values, done),
             Command::Constant { ticket, form } => self.made(Lane::Constant, ticket, form, Duration::ZERO),
             Command::Staged { lane, ticket, job } => self.staged(lane, ticket, job),
+            Command::Prepared { life, failure } => self.prepared(life, failure),
             Command::Call { payload, reply } => self.call(payload, reply),
             Command::Serialise { resident, reply } => {
                 if let Some(executor) = self.python_of(resident.life) {

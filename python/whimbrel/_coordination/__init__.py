@@ -1,0 +1,1 @@
+"""What clients and tasks share through the scheduler: locks, queues, variables, datasets and events."""
