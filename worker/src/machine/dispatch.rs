@@ -14,7 +14,7 @@ use super::{
     attempts::{Record, Stage},
     flights::Flight,
 };
-use crate::executor::MAX_JOBS;
+use crate::executor::{MAX_JOBS, SHARED_VALUE_BYTES};
 
 /// The most that a task may be expected to take, and still be sent ahead.
 pub(super) const QUICK_US: u64 = 2_000;
@@ -122,9 +122,14 @@ impl Machine {
         }
     }
 
-    /// What the attempt is expected to cost, if that is little.
+    /// What the attempt is expected to cost, if that is little. Inputs that are copied count as a
+    /// result does, since those that were spilled are back in memory while their job waits.
     fn quick_us(&self, record: &Record) -> Option<u32> {
         let cost_us = self.functions.cost_us(&record.function).or(record.expected_us.map(u64::from))?;
+        let cost_us = record.needs().try_fold(cost_us, |cost_us, input| {
+            let size_bytes = self.results.get(&input).map_or(0, |held| held.size_bytes);
+            (cost_us <= QUICK_US).then(|| cost_us + 1 + size_bytes.min(SHARED_VALUE_BYTES) / 1000)
+        })?;
         (cost_us <= QUICK_US && !record.is_actor()).then(|| cost_us.max(LEAST_COST_US) as u32)
     }
 

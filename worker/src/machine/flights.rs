@@ -95,6 +95,7 @@ impl Machine {
             Report::Died { cause, started } => self.executor_died(lane, &cause, &started, out),
             Report::Started(ticket) => {
                 let Some(task) = task(ticket) else { return };
+                self.note_progress(lane);
                 self.started(task, out);
             }
             Report::Withdrawn(ticket) => {

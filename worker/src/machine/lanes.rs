@@ -20,6 +20,8 @@ const SETTLE: Duration = Duration::from_millis(200);
 pub(super) struct Life {
     phase: Phase,
     strikes: u32,
+    /// A job has started in this life. If none has, its replacement would be just as heavy.
+    used: bool,
     heavy: bool,
     heavy_and_idle_since: Option<Duration>,
 }
@@ -47,7 +49,7 @@ enum Phase {
 impl Life {
     pub(super) fn new(exists: bool) -> Self {
         let phase = if exists { Phase::Due } else { Phase::Never };
-        Self { phase, strikes: 0, heavy: false, heavy_and_idle_since: None }
+        Self { phase, strikes: 0, used: false, heavy: false, heavy_and_idle_since: None }
     }
 
     pub(super) fn is_dying(&self) -> bool {
@@ -122,6 +124,7 @@ impl Machine {
     /// with it, and a job that has seceded may wait for one that has yet to start.
     fn is_draining(&self) -> bool {
         self.python.heavy
+            && self.python.used
             && matches!(self.python.phase, Phase::Up { .. })
             && self.residents == 0
             && !self.any_seceded()
@@ -164,7 +167,8 @@ impl Machine {
 
     pub(super) fn note_progress(&mut self, lane: Lane) {
         if lane != Lane::Constant {
-            self.life(lane).strikes = 0;
+            let life = self.life(lane);
+            (life.strikes, life.used) = (0, true);
         }
     }
 
@@ -232,7 +236,7 @@ impl Machine {
             _ => (Some(crash()), STRIKES_FOR_NOT_STARTING),
         };
         life.strikes = if any_ran || strikes == 0 { 0 } else { life.strikes.saturating_add(strikes) };
-        (life.heavy, life.heavy_and_idle_since) = (false, None);
+        (life.used, life.heavy, life.heavy_and_idle_since) = (false, false, None);
         if let Some(blame) = blame.as_ref().filter(|_| life.strikes >= MOST_STRIKES) {
             let failure =
                 Failure::shared(blame.kind, format!("this worker cannot start an executor: {blame}"));

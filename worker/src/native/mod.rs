@@ -108,6 +108,9 @@ impl Threads {
 impl Executor for Threads {
     fn send(&mut self, _: ClusterId, jobs: Vec<Job>) {
         let mut queue = self.shared.queue.lock();
+        if queue.dead {
+            return;
+        }
         queue.jobs.extend(jobs);
         let (waiting, idle) = (queue.jobs.len(), queue.idle_threads);
         if !std::mem::replace(&mut queue.ticking, true) {

@@ -41,7 +41,10 @@ pub(crate) enum Command {
         ticket: Ticket,
         job: Result<Box<Job>, Unread>,
     },
-    Prepared { life: u64, failure: Option<Arc<Failure>> },
+    Prepared {
+        life: u64,
+        failure: Option<Arc<Failure>>,
+    },
     Call {
         payload: Blob,
         reply: Reply<Blob>,
@@ -111,7 +114,7 @@ impl Access {
     }
 
     pub(super) fn find(&self, task: TaskId) -> Result<Stored, Unread> {
-        Ok(self.store.get(task).ok_or(Unread::Gone)??)
+        self.store.get(task, true).ok_or(Unread::Gone)
     }
 
     /// Waits for the disk or the executor, where the result needs them.
@@ -119,8 +122,8 @@ impl Access {
         match stored {
             Stored::Bytes(bytes) => Ok(Readable::Bytes(bytes)),
             Stored::Lease(lease) => Ok(Readable::Lease(lease)),
-            Stored::Packed(packed) => {
-                off_thread(move || packed.read()).await.map(Readable::Bytes).map_err(|error| {
+            Stored::InFile(form) => {
+                off_thread(move || form.copy()).await.map(Readable::Bytes).map_err(|error| {
                     tracing::warn!(%error, "a spilled result cannot be read back");
                     self.command(Command::Event(Event::Unreadable(task)));
                     Unread::Gone

@@ -22,7 +22,7 @@ use crate::{
     },
     machine::{Dispatch, Event, Lane, Report, Supply},
     native::Threads,
-    store::{Form, Resident, Stored},
+    store::{Form, Resident, Stored, most_leases_at_once},
 };
 
 /// How long a job that may end the whole worker waits for the news of its start to leave.
@@ -142,19 +142,25 @@ impl Shell {
             let value = match supply {
                 Supply::Inline(bytes) => InputValue::Bytes(bytes),
                 Supply::Prior(ticket) => InputValue::Prior(ticket),
-                Supply::Stored => match self.access.find(task) {
-                    Ok(Stored::Bytes(bytes)) => InputValue::Bytes(bytes),
-                    Ok(Stored::Lease(lease)) => Readable::Lease(lease).into(),
-                    Ok(Stored::Resident(resident)) if lane == Lane::Python => {
+                Supply::Stored => match self.access.store.get(task, self.leases < most_leases_at_once()) {
+                    Some(Stored::Bytes(bytes)) => InputValue::Bytes(bytes),
+                    Some(Stored::Lease(lease)) => {
+                        self.leases += u64::from(Arc::strong_count(&lease) == 1);
+                        Readable::Lease(lease).into()
+                    }
+                    Some(Stored::Resident(resident)) if lane == Lane::Python => {
                         let value = InputValue::Resident(resident.ticket);
                         self.python.pinned.entry(ticket).or_default().push(resident);
                         value
                     }
-                    Ok(stored) => {
+                    Some(stored) => {
                         unread.push((job.inputs.len(), stored));
                         InputValue::Bytes(Blob::default())
                     }
-                    Err(why) => return self.report_later(lane, unsent(ticket, why)),
+                    None => {
+                        self.echoes.push_back(Event::Unreadable(task));
+                        return self.report_later(lane, Report::Bounced(ticket));
+                    }
                 },
             };
             job.inputs.push(Input { task, value });
@@ -184,7 +190,8 @@ impl Shell {
         if self.seat(lane).staged.remove(&ticket).is_some() {
             match job {
                 Ok(job) => self.seat(lane).batch.push(*job),
-                Err(why) => self.report(lane, unsent(ticket, why), None),
+                Err(Unread::Gone) => self.report(lane, Report::Bounced(ticket), None),
+                Err(Unread::Failed(failure)) => self.report(lane, Report::Failed { ticket, failure }, None),
             }
         }
     }
@@ -341,13 +348,6 @@ impl From<Readable> for InputValue {
             Readable::Bytes(bytes) => Self::Bytes(bytes),
             Readable::Lease(lease) => Self::Lease { size_bytes: lease.size_bytes(), lease },
         }
-    }
-}
-
-fn unsent(ticket: Ticket, why: Unread) -> Report {
-    match why {
-        Unread::Gone => Report::Bounced(ticket),
-        Unread::Failed(failure) => Report::Failed { ticket, failure },
     }
 }
 

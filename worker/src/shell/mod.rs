@@ -84,6 +84,8 @@ struct Shell {
     session: Session,
     python: Seat,
     native: Seat,
+    /// Opened for the jobs of this turn.
+    leases: u64,
     watch: Watch,
     dialer: Dialer,
     fetches: FxHashMap<FetchId, AbortHandle>,
@@ -120,6 +122,7 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
         echoes: VecDeque::new(),
         python: Seat::default(),
         native: Seat::default(),
+        leases: 0,
         watch: Watch::new(),
         fetches: FxHashMap::default(),
         end: None,
@@ -207,6 +210,7 @@ impl Shell {
             self.prepare();
             self.executor(Lane::Python);
             self.executor(Lane::Native);
+            self.leases = 0;
             self.tend_session();
         }
         self.session.flush();

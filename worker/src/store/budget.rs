@@ -8,7 +8,7 @@ use std::sync::{
 use bytesize::ByteSize;
 use whimbrel_protocol::message::{Failure, FailureKind, INLINE_RESULT_BYTES};
 
-use super::{State, Store};
+use super::{State, Store, disk};
 
 /// The share of the limit that results may fill, which leaves room for a task to grow in.
 const RESULTS_PERCENT: u64 = 60;
@@ -23,6 +23,11 @@ static OPEN_FILES: LazyLock<u64> = LazyLock::new(whimbrel_protocol::raise_descri
 
 /// Across all stores, since the workers of a local cluster share one process.
 static DESCRIPTORS: AtomicU64 = AtomicU64::new(0);
+
+/// How many leases may be opened for one batch of jobs. Inputs beyond that are copied.
+pub(crate) fn most_leases_at_once() -> u64 {
+    *OPEN_FILES / 8
+}
 
 /// Counts one open file against the process's limit, while it lives.
 pub(crate) struct Descriptor(());
@@ -93,13 +98,15 @@ impl Store {
         if size_bytes <= INLINE_RESULT_BYTES as u64 {
             return Ok(());
         }
-        let state = self.0.state.lock();
-        match &state.disk_error {
-            Some(error) if state.memory_bytes + size_bytes > self.ceiling_bytes(&state) => {
-                Err(self.no_room(size_bytes, error))
-            }
-            _ => Ok(()),
+        let mut state = self.0.state.lock();
+        let fits = state.memory_bytes.saturating_add(size_bytes) <= self.ceiling_bytes(&state);
+        let Some(error) = state.disk_error.as_ref().filter(|_| !fits) else { return Ok(()) };
+        // Room may have been made since the disk was last tried.
+        if disk::free_bytes(&self.0.directory) < state.disk_free_bytes.saturating_add(size_bytes) {
+            return Err(self.no_room(size_bytes, error));
         }
+        state.disk_error = None;
+        Ok(())
     }
 
     pub(super) fn no_room(&self, size_bytes: u64, error: &str) -> Arc<Failure> {

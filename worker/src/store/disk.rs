@@ -96,12 +96,19 @@ impl Packed {
         self.size_bytes
     }
 
-    /// Waits for the disk.
-    pub(crate) fn read(&self) -> io::Result<Blob> {
-        let mut bytes = vec![0; self.size_bytes as usize];
-        self.chunk.pack.read_exact_at(&mut bytes, self.chunk.offset + self.offset)?;
-        Ok(bytes.into())
+    pub(super) fn read(&self) -> io::Result<Blob> {
+        read(&self.chunk.pack, self.chunk.offset + self.offset, self.size_bytes)
     }
+}
+
+pub(super) fn read(file: &File, offset: u64, size_bytes: u64) -> io::Result<Blob> {
+    let mut bytes = vec![0; size_bytes as usize];
+    file.read_exact_at(&mut bytes, offset)?;
+    Ok(bytes.into())
+}
+
+pub(super) fn free_bytes(directory: &Path) -> u64 {
+    rustix::fs::statvfs(directory).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
 /// Copies the start of one file to an offset in another. Neither file's position moves.

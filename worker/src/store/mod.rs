@@ -1,7 +1,7 @@
 //! A worker's results: small ones on the heap, large ones in shared memory, and the least recently
 //! used on disk once memory runs short.
 //!
-//! Only `room_blocking` and [`Packed::read`] wait for a disk. Other slow work, such as spilling and
+//! Only `room_blocking` and [`Form::copy`] wait for a disk. Other slow work, such as spilling and
 //! closing large files, is left to a thread that lives while there is some.
 
 mod budget;
@@ -18,9 +18,13 @@ use parking_lot::{Condvar, Mutex};
 use rustc_hash::FxHashMap;
 use whimbrel_protocol::{Blob, Lease, TaskId};
 
-pub(crate) use self::disk::Packed;
+pub(crate) use self::budget::most_leases_at_once;
 pub use self::room::Room;
-use self::{budget::Descriptor, disk::Disk, pool::Pool};
+use self::{
+    budget::Descriptor,
+    disk::{Disk, Packed},
+    pool::Pool,
+};
 use crate::executor::Ticket;
 
 /// A value this small takes no more memory than a note of where it was spilled to.
@@ -68,6 +72,8 @@ struct State {
     executor_bytes: u64,
     /// Why the last write to disk failed, unless one has worked since.
     disk_error: Option<String>,
+    /// What the disk had free at that failure.
+    disk_free_bytes: u64,
     janitor_runs: bool,
 }
 
@@ -82,7 +88,7 @@ pub(crate) enum Form {
     Heap(Blob),
     Room(Arc<Room>),
     /// A peer's segment on this host.
-    Borrowed(Arc<Lease>, Arc<Descriptor>),
+    Borrowed(Arc<Lease>, #[expect(dead_code, reason = "it counts while it lives")] Arc<Descriptor>),
     Packed(Packed),
     Resident(Arc<Resident>),
 }
@@ -91,7 +97,8 @@ pub(crate) enum Form {
 pub(crate) enum Stored {
     Bytes(Blob),
     Lease(Arc<Lease>),
-    Packed(Packed),
+    /// It must be read, by [`Form::copy`].
+    InFile(Form),
     Resident(Arc<Resident>),
 }
 
@@ -141,14 +148,25 @@ impl Form {
         !self.is_on_disk() && self.size_bytes() > NEVER_SPILLED_BYTES
     }
 
-    pub(crate) fn read(self) -> io::Result<Stored> {
-        Ok(match self {
+    fn lend(self, may_open: bool) -> Stored {
+        match self {
             Self::Heap(blob) => Stored::Bytes(blob),
-            Self::Room(room) => Stored::Lease(Arc::new(room.segment().lease(room.size_bytes())?)),
-            Self::Borrowed(lease, _counted) => Stored::Lease(lease),
-            Self::Packed(packed) => Stored::Packed(packed),
+            Self::Room(room) => room.lease(may_open).map_or(Stored::InFile(Self::Room(room)), Stored::Lease),
+            Self::Borrowed(lease, _) => Stored::Lease(lease),
+            Self::Packed(_) => Stored::InFile(self),
             Self::Resident(resident) => Stored::Resident(resident),
-        })
+        }
+    }
+
+    /// The value on the heap. It waits for the disk.
+    pub(crate) fn copy(&self) -> io::Result<Blob> {
+        match self {
+            Self::Heap(blob) => Ok(blob.clone()),
+            Self::Room(room) => disk::read(room.segment().file(), 0, room.size_bytes()),
+            Self::Borrowed(lease, _) => disk::read(lease.file(), 0, lease.size_bytes()),
+            Self::Packed(packed) => packed.read(),
+            Self::Resident(_) => Err(io::Error::other("a resident has no bytes")),
+        }
     }
 }
 
@@ -157,6 +175,8 @@ impl State {
         let size_bytes = form.size_bytes();
         let total = if form.is_on_disk() { &mut self.spilled_bytes } else { &mut self.stored_bytes };
         *total = apply(*total, size_bytes);
+        // Allocators round a size up by as much as a quarter.
+        let size_bytes = size_bytes + if matches!(form, Form::Heap(_)) { size_bytes / 4 } else { 0 };
         if matches!(form, Form::Heap(_) | Form::Borrowed(..)) {
             self.memory_bytes = apply(self.memory_bytes, size_bytes);
         }
@@ -215,15 +235,15 @@ impl Store {
         }
     }
 
-    /// The result, which now counts as just used.
-    pub(crate) fn get(&self, task: TaskId) -> Option<io::Result<Stored>> {
+    /// The result, which now counts as just used. Without `may_open` it costs no new descriptor.
+    pub(crate) fn get(&self, task: TaskId, may_open: bool) -> Option<Stored> {
         let mut state = self.0.state.lock();
         let form = state.entries.get(&task)?.form.clone();
         if form.is_spillable() {
             state.touch(task);
         }
         drop(state);
-        Some(form.read())
+        Some(form.lend(may_open))
     }
 
     pub(crate) fn tasks(&self) -> Vec<TaskId> {

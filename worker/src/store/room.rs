@@ -5,8 +5,9 @@ use std::{
     sync::{Arc, Weak},
 };
 
+use parking_lot::Mutex;
 use whimbrel_protocol::{
-    Blob, Segment,
+    Blob, Lease, Segment,
     message::{Failure, FailureKind},
 };
 
@@ -21,6 +22,8 @@ pub struct Room {
     size_bytes: u64,
     on_disk: bool,
     store: Weak<Shared>,
+    /// Readers at the same time share one lease, and so one descriptor.
+    lent: Mutex<Weak<Lease>>,
 }
 
 impl Room {
@@ -40,6 +43,17 @@ impl Room {
                 Failure::shared(FailureKind::Memory, format!("cannot put a result in shared memory: {error}"))
             }
         })
+    }
+
+    /// The lease that is out, or with `may_open` a new one if a descriptor can be had.
+    pub(super) fn lease(&self, may_open: bool) -> Option<Arc<Lease>> {
+        let mut lent = self.lent.lock();
+        let lease = match lent.upgrade() {
+            None if may_open => Arc::new(self.segment().lease(self.size_bytes).ok()?),
+            out => out?,
+        };
+        *lent = Arc::downgrade(&lease);
+        Some(lease)
     }
 
     pub(super) fn is_on_disk(&self) -> bool {
@@ -134,13 +148,23 @@ impl Store {
             if old_bytes != size_bytes {
                 counted.segment.resize(size_bytes)?;
             }
-            Ok(Room { segment: Some(counted), size_bytes, on_disk: false, store: Arc::downgrade(&self.0) })
+            Ok(self.wrap(counted, size_bytes, false))
         };
         Some(sized().inspect_err(|_| self.0.state.lock().memory_bytes -= size_bytes))
     }
 
     pub(super) fn room_on_disk(&self, size_bytes: u64) -> io::Result<Room> {
         let segment = Segment::from(disk::reserved_file(&self.0.directory, size_bytes)?);
-        Ok(Room { segment: Some(segment.into()), size_bytes, on_disk: true, store: Arc::downgrade(&self.0) })
+        Ok(self.wrap(segment.into(), size_bytes, true))
+    }
+
+    fn wrap(&self, segment: Counted, size_bytes: u64, on_disk: bool) -> Room {
+        Room {
+            segment: Some(segment),
+            size_bytes,
+            on_disk,
+            store: Arc::downgrade(&self.0),
+            lent: Mutex::default(),
+        }
     }
 }

@@ -82,6 +82,8 @@ impl Store {
             return false;
         }
         let written = self.write(&mut disk, &victims);
+        // Asked only after a failure, so that it counts what the failed write gave back.
+        let free_bytes = if written.is_err() { disk::free_bytes(&self.0.directory) } else { 0 };
 
         let mut replaced = Vec::new();
         let mut state = self.0.state.lock();
@@ -103,7 +105,7 @@ impl Store {
         if let (None, Some(error)) = (&state.disk_error, &error) {
             tracing::info!(directory = %self.0.directory.display(), error, "cannot spill");
         }
-        state.disk_error = error;
+        (state.disk_error, state.disk_free_bytes) = (error, free_bytes);
         let spilled = state.disk_error.is_none();
         drop(state);
         drop((victims, replaced));

@@ -33,15 +33,15 @@ fn keep_large(store: &Store, task: u64, size_bytes: u64) {
 }
 
 fn lease(store: &Store, task: u64) -> Arc<Lease> {
-    let Stored::Lease(lease) = store.get(TaskId(task)).unwrap().unwrap() else { panic!("not in a file") };
+    let Stored::Lease(lease) = store.get(TaskId(task), true).unwrap() else { panic!("not in a file") };
     lease
 }
 
 fn read(store: &Store, task: u64) -> Vec<u8> {
-    match store.get(TaskId(task)).unwrap().unwrap() {
+    match store.get(TaskId(task), true).unwrap() {
         Stored::Bytes(bytes) => bytes.to_vec(),
         Stored::Lease(lease) => lease.map().unwrap().to_vec(),
-        Stored::Packed(packed) => packed.read().unwrap().to_vec(),
+        Stored::InFile(form) => form.copy().unwrap().to_vec(),
         Stored::Resident(_) => panic!("a resident has no bytes"),
     }
 }
@@ -100,7 +100,9 @@ fn many_small_results_share_one_file_whose_blocks_come_back() {
     eventually(|| store.figures().stored_bytes <= 2 * MIB * 6 / 10);
     assert!((0..8000).all(|task| read(&store, task) == value(task, 1000)));
 
-    let Stored::Packed(first) = store.get(TaskId(0)).unwrap().unwrap() else { panic!("not spilled") };
+    let Stored::InFile(Form::Packed(first)) = store.get(TaskId(0), true).unwrap() else {
+        panic!("not spilled")
+    };
     assert!(first.chunk.file().metadata().unwrap().blocks() * 512 > 6 * MIB);
     (0..8000).for_each(|task| store.remove(TaskId(task)));
     eventually(|| first.chunk.file().metadata().unwrap().blocks() * 512 < 2 * MIB);
@@ -126,6 +128,18 @@ fn a_freed_segment_is_reused_but_never_while_it_is_mapped() {
         std::mem::forget(room);
         identity == first
     });
+}
+
+#[test]
+fn readers_share_one_lease_and_copy_where_none_may_be_opened() {
+    let (store, _folder) = store(100 * MIB);
+    keep_large(&store, 0, MIB);
+    let Some(Stored::InFile(form)) = store.get(TaskId(0), false) else { panic!("a lease was opened") };
+    assert!(form.copy().unwrap()[..] == value(0, MIB));
+    let first = lease(&store, 0);
+    assert!(
+        matches!(store.get(TaskId(0), false), Some(Stored::Lease(second)) if Arc::ptr_eq(&first, &second))
+    );
 }
 
 #[test]

@@ -122,6 +122,13 @@ fn an_executor_that_lets_go_of_its_memory_is_kept() {
 }
 
 #[test]
+fn an_executor_that_is_heavy_from_its_start_is_not_replaced_again_and_again() {
+    let mut d = Dialogue::new(1);
+    d.feed([Event::Heavy(true)]).wait_ms(60_000).expect(&[]);
+    d.assign([task(1)]).expect(&["send 1"]);
+}
+
+#[test]
 fn a_restart_returns_everything_and_replaces_both_executors() {
     let mut d = Dialogue::new(1);
     d.assign([1, 2].map(task)).start(1).take();

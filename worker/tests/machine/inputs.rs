@@ -2,7 +2,7 @@
 
 use whimbrel_protocol::{
     TaskId,
-    message::{Failure, FailureKind, Runtime, ToWorker},
+    message::{Failure, FailureKind, ResultInfo, Runtime, ToWorker},
 };
 use whimbrel_worker::machine::{Event, Report};
 
@@ -22,6 +22,14 @@ fn followers_leave_the_other_slots_to_others() {
     let mut d = Dialogue::new(2);
     d.assign(chain()).take();
     d.assign([task(4)]).expect(&["send 4"]);
+}
+
+#[test]
+fn few_tasks_are_sent_ahead_when_their_inputs_must_be_copied() {
+    let mut d = Dialogue::new(1);
+    let result = ResultInfo { size_bytes: 200_000, ..small() };
+    d.feed([Event::Arrived { fetch: None, task: TaskId(0), result }]).take();
+    assert_eq!(d.assign((1..100).map(|n| task(n).after(0).taking_us(1))).take().len(), 19);
 }
 
 #[test]
