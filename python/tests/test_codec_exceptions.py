@@ -78,6 +78,7 @@ def test_the_chain_notes_and_traceback_arrive(through):
     assert type(arrived.__cause__) is KeyError
     for link in (arrived, arrived.__cause__):
         assert traceback.extract_tb(link.__traceback__)[-1].line == "raise error from cause"
+    assert "^" not in "".join(traceback.format_exception(arrived))
 
 
 def test_pickling_is_left_as_it_was_for_the_rest_of_the_process(run_script):

@@ -118,6 +118,8 @@ ARRAYS = {
     "strided": CUBE[::2, 1:, ::-3],
     "new axis": CUBE[:, None, ::2],
     "read-only": read_only(CUBE.copy()),
+    "complex": np.array([[1j], [2]], "c8")[::-1][:1],
+    "truths": np.array([True, False]),
     "scalar": np.array(3),
     "empty": np.empty((0, 3)),
     "dates": np.arange(6).astype("M8[ms]")[::2],
@@ -128,16 +130,20 @@ ARRAYS = {
 }
 
 
+@pytest.mark.parametrize("nested", [False, True])
 @pytest.mark.parametrize("name", ARRAYS)
-def test_an_array_arrives_equal_aligned_and_writable(name):
+def test_an_array_arrives_equal_aligned_and_writable(name, nested):
+    def load():
+        return _core.loads(data)[1] if nested else _core.loads(data)
+
     array = ARRAYS[name]
-    data = _core.dumps(["odd", array])
-    arrived = _core.loads(data)[1]
+    data = _core.dumps(["odd", array] if nested else array)
+    arrived = load()
     np.testing.assert_array_equal(arrived, array, strict=True)
     assert arrived.flags.aligned
     assert len(data) < array.nbytes + 400
     arrived[...] = np.zeros((), array.dtype)
-    np.testing.assert_array_equal(_core.loads(data)[1], array)
+    np.testing.assert_array_equal(load(), array)
 
 
 def test_a_broadcast_array_is_not_expanded_and_stays_read_only():
@@ -148,6 +154,8 @@ def test_a_broadcast_array_is_not_expanded_and_stays_read_only():
     assert arrived.shape == array.shape
     assert arrived[999, :, 777].tolist() == [0, 2, 4, 6, 8]
     assert not arrived.flags.writeable
+    constant = through(np.broadcast_to(7, (10**6, 10**6)))
+    assert (constant.shape, constant[-1, 5], constant.flags.writeable) == ((10**6, 10**6), 7, False)
 
 
 def test_a_frame_arrives_writable():

@@ -99,6 +99,20 @@ def test_collections_of_several_kinds_come_back_in_their_places(client):
         client.persist(["text"])
 
 
+def test_of_many_delayed_calls_only_those_that_are_needed_run(client):
+    _, numbers = dask.optimize(dask.delayed(divmod)(1, 0), [dask.delayed(abs)(-i) for i in range(300)])
+    with dask.annotate(workers=(worker := min(client.nthreads()))):
+        numbers.append(dask.delayed(address)())
+    assert client.compute(numbers, sync=True) == [*range(300), worker]
+    assert dask.compute(*numbers) == (*range(300), worker)
+
+
+def test_a_dask_that_is_too_old_is_refused(client, monkeypatch):
+    monkeypatch.setattr(dask, "__version__", "2025.12.0")
+    with pytest.raises(ImportError, match=r"or later, and 2025\.12\.0"):
+        dask.delayed(1).compute()
+
+
 def test_collections_run_on_the_cluster(client):
     assert dask.delayed(os.getpid)().compute() != os.getpid()
     assert dask.delayed(os.getpid)().compute(scheduler="distributed", num_workers=1) != os.getpid()

@@ -195,7 +195,9 @@ impl<'py> Encoder<'py> {
     }
 
     fn whole(&mut self, draft: &mut Draft<'py>, object: &Object<'py>) -> PyResult<()> {
-        let value = encode_value(object)?.into_vec();
+        let (value, carried) = super::carried::during(|| encode_value(object));
+        draft.inputs.extend(carried.into_iter().map(|future| Input::Future(future.into_bound(object.py()))));
+        let value = value?.into_vec();
         if value.len() < CONSTANT_FROM_BYTES {
             draft.writer.escape(Escape::Value);
             draft.writer.binary(&value);

@@ -4,7 +4,10 @@
 
 use std::{
     hash::Hash,
-    sync::{Arc, Mutex, PoisonError},
+    sync::{
+        Arc, Mutex, PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::ThreadId,
 };
 
@@ -29,7 +32,20 @@ static PICKLED: Cache<usize, Arc<Function>> = Cache::new();
 
 /// Copies that a task could alter. Each thread has its own, and reuses it while none has. `None`
 /// marks a function that alters itself or cannot be watched, which is loaded for each task.
-static LOADED: Cache<(ThreadId, Digest), Option<Py<PyAny>>> = Cache::new();
+static LOADED: Cache<(ThreadId, u64, Digest), Option<Py<PyAny>>> = Cache::new();
+
+static CODE_VERSION: AtomicU64 = AtomicU64::new(0);
+
+/// Counts the times that modules were replaced. A function that was loaded before is stale.
+pub(crate) fn code_version() -> u64 {
+    CODE_VERSION.load(Relaxed)
+}
+
+/// Has every function loaded anew, since modules were replaced.
+#[pyfunction]
+pub(super) fn forget_functions() {
+    CODE_VERSION.fetch_add(1, Relaxed);
+}
 
 struct Entry<V> {
     witness: Witness,
@@ -124,7 +140,7 @@ pub(crate) fn is_reusable(function: &Function) -> bool {
 pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResult<Bound<'py, PyAny>> {
     static EXTEND_PATH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     static WITNESS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
-    let key = (std::thread::current().id(), function.digest);
+    let key = (std::thread::current().id(), code_version(), function.digest);
     let known = LOADED.get(&key);
     if let Some(entry) = &known
         && let Some(copy) = &entry.value

@@ -51,13 +51,23 @@ impl Encoded {
         }
         let mut encoded = Self::from(head);
         chunks.into_iter().for_each(|chunk| encoded.push(chunk));
-        for buffer in buffers {
-            let padding = start_of_buffer(encoded.size, buffer.len()).map_or(0, |start| start - encoded.size);
-            encoded.tail.resize(encoded.tail.len() + padding, 0);
-            encoded.size += padding;
-            encoded.push(buffer);
-        }
+        buffers.into_iter().for_each(|buffer| encoded.push_aligned(buffer));
         encoded
+    }
+
+    /// One buffer, with `description` in place of a pickle.
+    pub(super) fn described(tag: u8, description: &[u8], buffer: Lent) -> Self {
+        let lengths = [1, description.len(), buffer.len()].map(|len| (len as u64).to_le_bytes());
+        let mut encoded = Self::from([&[tag], lengths.as_flattened(), description].concat());
+        encoded.push_aligned(buffer);
+        encoded
+    }
+
+    fn push_aligned(&mut self, buffer: Lent) {
+        let padding = start_of_buffer(self.size, buffer.len()).map_or(0, |start| start - self.size);
+        self.tail.resize(self.tail.len() + padding, 0);
+        self.size += padding;
+        self.push(buffer);
     }
 
     pub(super) fn push(&mut self, part: Lent) {

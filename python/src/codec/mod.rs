@@ -4,6 +4,8 @@
 //! which is imported on first use.
 
 mod arguments;
+mod array;
+mod carried;
 mod failure;
 mod function;
 mod layout;
@@ -15,15 +17,14 @@ pub(crate) mod write;
 
 use pyo3::{prelude::*, types::PyBytes};
 
-#[allow(unused_imports)]
 pub(crate) use self::{
-    arguments::{Arguments, CONSTANT_FROM_BYTES, Constant, Encoder, Input, decode_arguments},
+    arguments::{Arguments, CONSTANT_FROM_BYTES, Encoder, Input, decode_arguments},
     failure::{decode_exception, encode_exception},
-    function::{
+    function::{code_version, 
         encode_function, encode_function_as, encode_shared, encode_stateless, is_reusable, load_function,
     },
     layout::Encoded,
-    value::{decode_mapping, decode_value, decode_vec, encode_value, estimate_size},
+    value::{decode_mapping, decode_value, encode_value, estimate_size},
 };
 
 /// The first byte of a pickle with buffers beside it. `layout` describes the rest.
@@ -31,6 +32,9 @@ const BUFFERED_PICKLE: u8 = whimbrel_protocol::value::PYTHON_ONLY;
 
 /// The first byte of MessagePack that has escapes in it. `write` describes them.
 const EXTENDED: u8 = BUFFERED_PICKLE + 1;
+
+/// The first byte of an array that needs no pickle. `array` describes the rest.
+const ARRAY: u8 = EXTENDED + 1;
 
 #[pyfunction]
 fn dumps<'py>(value: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyBytes>> {
@@ -53,6 +57,8 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(loads, module)?)?;
     module.add_function(wrap_pyfunction!(arguments::dump_arguments, module)?)?;
     module.add_function(wrap_pyfunction!(arguments::load_arguments, module)?)?;
+    module.add_function(wrap_pyfunction!(carried::carry, module)?)?;
+    module.add_function(wrap_pyfunction!(function::forget_functions, module)?)?;
     module.add_function(wrap_pyfunction!(failure::dump_exception, module)?)?;
     module.add_function(wrap_pyfunction!(failure::load_exception, module)?)?;
     module.add_function(wrap_pyfunction!(function::dump_function, module)?)?;

@@ -13,7 +13,7 @@ use whimbrel_protocol::{
 };
 
 use super::{
-    BUFFERED_PICKLE, EXTENDED,
+    ARRAY, BUFFERED_PICKLE, EXTENDED, array,
     layout::{Encoded, MIN_ALIGNMENT, take_apart},
     memory::{Lent, Memory},
     read::{Reader, malformed},
@@ -38,7 +38,7 @@ pub(crate) fn encode_value(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
     if writer.scalar(value, u32::MAX as usize) || writer.plain(value, PLAIN_LIMIT_BYTES) {
         return Ok(writer.finish().into());
     }
-    pickle(value)
+    array::encode(value)?.map_or_else(|| pickle(value), Ok)
 }
 
 pub(super) fn pickle(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
@@ -66,12 +66,12 @@ pub(super) fn decode_at_depth<'py>(
             if reader.is_done() { Ok(value) } else { Err(malformed("bytes follow its end")) }
         }
         Some((&PICKLE, rest)) => unpickle(PyBytes::new(py, rest).into_any(), Vec::new()),
-        Some((&BUFFERED_PICKLE, _)) => {
+        Some((&(BUFFERED_PICKLE | ARRAY), _)) => {
             let mut copy = Vec::<u8>::with_capacity(bytes.len() + 64);
             let start = copy.as_ptr().addr().wrapping_neg() % 64;
             copy.resize(start, 0);
             copy.extend_from_slice(bytes);
-            lend_to_pickle(py, copy, start..start + bytes.len())
+            decode_in_place(py, copy, start..start + bytes.len())
         }
         _ => Err(malformed("its format is unknown")),
     }
@@ -83,31 +83,18 @@ pub(crate) fn decode_mapping(
     mapping: Mapping,
     size_bytes: u64,
 ) -> PyResult<Bound<'_, PyAny>> {
-    decode_owned(py, mapping, size_bytes as usize)
-}
-
-/// Makes no copy of the value's buffers.
-pub(crate) fn decode_vec(py: Python<'_>, bytes: Vec<u8>) -> PyResult<Bound<'_, PyAny>> {
-    let len = bytes.len();
-    decode_owned(py, bytes, len)
-}
-
-fn decode_owned(
-    py: Python<'_>,
-    owner: impl DerefMut<Target = [u8]> + Send + 'static,
-    len: usize,
-) -> PyResult<Bound<'_, PyAny>> {
-    let bytes = owner.get(..len).ok_or_else(|| malformed("it ends too soon"))?;
+    let len = size_bytes as usize;
+    let bytes = mapping.get(..len).ok_or_else(|| malformed("it ends too soon"))?;
     match bytes.first() {
-        Some(&PICKLE) => lend_to_pickle(py, owner, 0..len),
-        Some(&BUFFERED_PICKLE) if bytes.as_ptr().addr().is_multiple_of(MIN_ALIGNMENT) => {
-            lend_to_pickle(py, owner, 0..len)
+        Some(&PICKLE) => decode_in_place(py, mapping, 0..len),
+        Some(&(BUFFERED_PICKLE | ARRAY)) if bytes.as_ptr().addr().is_multiple_of(MIN_ALIGNMENT) => {
+            decode_in_place(py, mapping, 0..len)
         }
         _ => decode_value(py, bytes),
     }
 }
 
-fn lend_to_pickle(
+fn decode_in_place(
     py: Python<'_>,
     owner: impl DerefMut<Target = [u8]> + Send + 'static,
     value: Range<usize>,
@@ -115,12 +102,18 @@ fn lend_to_pickle(
     let bytes = &owner[value.clone()];
     let (pickle, buffers) =
         if bytes[0] == PICKLE { (1..bytes.len(), Vec::new()) } else { take_apart(bytes)? };
+    let array =
+        (bytes[0] == ARRAY).then(|| array::Description::read(py, &bytes[pickle.clone()])).transpose()?;
     let view = Memory::view(py, owner)?;
     let slice = |part: Range<usize>| {
         let [start, end] = [part.start, part.end].map(|offset| (value.start + offset) as isize);
         view.get_item(PySlice::new(py, start, end, 1))
     };
-    unpickle(slice(pickle)?, buffers.into_iter().map(slice).collect::<PyResult<_>>()?)
+    let mut buffers = buffers.into_iter().map(slice);
+    match array {
+        Some(array) => array.over(buffers.next().ok_or_else(|| malformed("an array has no buffer"))??),
+        None => unpickle(slice(pickle)?, buffers.collect::<PyResult<_>>()?),
+    }
 }
 
 fn unpickle<'py>(pickle: Bound<'py, PyAny>, buffers: Vec<Bound<'py, PyAny>>) -> PyResult<Bound<'py, PyAny>> {

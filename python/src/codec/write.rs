@@ -82,6 +82,10 @@ impl Writer {
         out.extend_from_slice(&[ESCAPE, escape as u8]);
     }
 
+    pub(super) fn integer(&mut self, number: i64) {
+        let _infallible = encode::write_sint(&mut self.out, number);
+    }
+
     pub(crate) fn array(&mut self, len: usize) {
         let _infallible = encode::write_array_len(&mut self.out, len as u32);
     }

@@ -71,9 +71,11 @@ struct Progress {
     is_placed: bool,
 }
 
-/// Least work left, then most recently helped, then rank.
+/// The least goes first: by work left, then the most recently helped, then by rank. The node is last.
+type Goal = (u64, Reverse<usize>, u32, u32);
+
 #[derive(Default)]
-struct Goals(BinaryHeap<Reverse<(u64, Reverse<usize>, u32, u32)>>);
+struct Goals(BinaryHeap<Reverse<Goal>>);
 
 impl Goals {
     fn add(&mut self, node: u32, progress: &mut Progress, now: usize) {

@@ -7,7 +7,7 @@ use pyo3::{
     exceptions::PyValueError,
     prelude::*,
     sync::PyOnceLock,
-    types::{PyBytes, PyDict, PyList, PyTuple, PyType},
+    types::{PyBytes, PyDict, PyList, PyTuple},
 };
 use whimbrel_protocol::{
     Blob,
@@ -108,13 +108,13 @@ impl Program {
         Ok(Self::new(steps, shared.into_iter().map(Blob::from)))
     }
 
-    fn __reduce__<'py>(&self, py: Python<'py>) -> (Bound<'py, PyType>, (Vec<u8>, Vec<Bound<'py, PyBytes>>)) {
+    fn __reduce__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyTuple>> {
         let steps = self
             .steps
             .iter()
             .flat_map(|&(action, number)| [action as u8].into_iter().chain(number.to_le_bytes()));
         let shared = self.shared.iter().map(|shared| PyBytes::new(py, &shared.code.code));
-        (py.get_type::<Self>(), (steps.collect(), shared.collect()))
+        (py.get_type::<Self>(), (steps.collect::<Vec<_>>(), shared.collect::<Vec<_>>())).into_pyobject(py)
     }
 
     #[pyo3(signature = (*arguments))]

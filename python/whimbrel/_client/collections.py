@@ -43,9 +43,9 @@ class Collections(Data, Lifecycle):
         >>> client.get({"x": -1, "y": (abs, "x")}, ["x", "y"])
         [-1, 1]
         """
+        submitter = self._submitter(workers, allow_other_workers, resources, retries, priority, actors)
         from whimbrel._dask.graphs import arrange
 
-        submitter = self._submitter(workers, allow_other_workers, resources, retries, priority, actors)
         futures = submitter.submit(dsk, keys)
         if not sync:
             return arrange(keys, futures)
@@ -151,6 +151,9 @@ class Collections(Data, Lifecycle):
         priority: int,
         actors: Any,
     ) -> Submitter:
+        from whimbrel._dask.version import require_supported_dask
+
+        require_supported_dask()
         from whimbrel._dask.graphs import Submitter
 
         options = {

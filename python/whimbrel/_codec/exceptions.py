@@ -192,5 +192,8 @@ def _traceback(frames: list[tuple[str, str, int, str]]) -> TracebackType | None:
         code = SimpleNamespace(co_filename=file, co_name=name)
         frame = SimpleNamespace(f_code=code, f_lineno=line, f_globals={"__name__": module, "__file__": file})
         entry = SimpleNamespace(tb_frame=frame, tb_lineno=line, tb_next=entry)
-    rebuilt: TracebackType | None = entry and tblib.Traceback(entry).as_traceback()
+    # With no instruction named, no columns of the stand-in code are marked in the real line.
+    rebuilt = None
+    for stand_in, line in reversed(list(traceback.walk_tb(entry and tblib.Traceback(entry).as_traceback()))):
+        rebuilt = TracebackType(rebuilt, stand_in, -1, line)
     return rebuilt

@@ -37,6 +37,9 @@ _UNCHANGING = frozenset(
         *("numpy.float64", "numpy.float32", "numpy.int64", "numpy.int32"),
     }
 )
+_CURRY_ATTRIBUTES = frozenset(
+    {"_partial", "_sigspec", "_has_unknown_args", "__doc__", "__module__", "__name__", "__qualname__"}
+)
 _REFLECTION = frozenset({"globals", "vars", "exec", "eval", "setattr", "delattr"})
 
 
@@ -144,6 +147,11 @@ class Witness:
             self._pending += [cls, obj.value]
         elif cls.__module__ == "numpy.dtypes" and obj.names is None and obj.metadata is None:
             pass
+        elif name == "functools._lru_cache_wrapper" and is_importable(obj):
+            self._importable(obj)
+        elif name == "toolz.functoolz.curry" and vars(obj).keys() <= _CURRY_ATTRIBUTES:
+            self._attributes(obj, obj, "_partial")
+            self._facts.append((obj, _ATTRIBUTE, "__dict__", _LENGTH, len(vars(obj))))
         elif name == "toolz.functoolz.Compose":
             self._attributes(obj, obj, "first", "funcs")
         elif name not in _UNCHANGING:

@@ -12,7 +12,14 @@ from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 
-from whimbrel._dask.graphs import Annotations, Submitter, arrange, collector_paused, materialise
+from whimbrel._dask.graphs import (
+    Annotations,
+    Submitter,
+    arrange,
+    building_graph,
+    is_worth_optimising,
+    materialise,
+)
 
 
 def compute(submitter: Submitter, items: list[Any], optimize_graph: bool, traverse: bool) -> list[Any]:
@@ -63,7 +70,7 @@ def _replace_collections(items: list[Any], of_graphs: _Replace, of_expressions: 
         if dask.is_dask_collection(item):
             positions.setdefault(of_expressions if _is_expression(item) else of_graphs, []).append(position)
     items = list(items)
-    with collector_paused():
+    with building_graph():
         for replace, group in positions.items():
             for position, replacement in zip(group, replace([items[at] for at in group]), strict=True):
                 items[position] = replacement
@@ -101,7 +108,7 @@ def _merge(collections: list[Any], optimize_graph: bool) -> tuple[dict[Any, Any]
     for optimise, group in groups.items():
         graph = HighLevelGraph.merge(*(collection.__dask_graph__() for collection in group))
         keys = [collection.__dask_keys__() for collection in group]
-        graphs.append(graph if optimise is None else optimise(graph, keys))
+        graphs.append(optimise(graph, keys) if is_worth_optimising(optimise, graph) else graph)
     return materialise(graphs[0] if len(graphs) == 1 else HighLevelGraph.merge(*graphs))
 
 

@@ -9,6 +9,9 @@ import os
 import sys
 import threading
 
+from whimbrel._compat import hooks
+from whimbrel._shuffle import patches
+
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from importlib.machinery import ModuleSpec
@@ -23,6 +26,8 @@ _lock = threading.RLock()
 
 
 def claim(owner: object) -> None:
+    hooks.claim(owner)
+    patches.claim(owner)
     with _lock:
         _claims[owner] = None
         if _ImportWatcher not in sys.meta_path and "dask" not in sys.modules:
@@ -33,6 +38,8 @@ def claim(owner: object) -> None:
 
 def release(owner: object) -> None:
     """Restores what the claim replaced, or leaves that to the next claim if there is one."""
+    hooks.release(owner)
+    patches.release(owner)
     with _lock:
         if owner not in _claims:
             return

@@ -8,17 +8,22 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import dask
+from dask._expr import _HLGExprSequence
 from dask.core import flatten
+from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
 from dask.utils import ensure_dict
 
 from whimbrel import _core
-from whimbrel._dask.version import require_supported_dask
 from whimbrel._future import Future
 from whimbrel._options import task_options, worker_names
+from whimbrel._shuffle import patches
+from whimbrel._shuffle.foreign import vet_shuffles
 
 # From an annotation's name to each key's value.
 Annotations = dict[str, dict[Any, Any]]
+
+_MANY_LAYERS = 100
 
 # Other annotations are the user's own labels.
 _OPTION_OF = {
@@ -34,19 +39,39 @@ _OPTION_OF = {
 
 
 @contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """A graph is many objects and no garbage, and Python would search it again and again."""
+def building_graph() -> Iterator[None]:
+    """Gives Dask our shuffles, whichever client is the default, and pauses the garbage collector.
+
+    A graph is many objects and no garbage, and Python would search it again and again.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
+    owner = object()
     try:
+        patches.claim(owner)
         yield
     finally:
+        patches.release(owner)
         if was_enabled:
             gc.enable()
 
 
+def is_worth_optimising(optimise: Any, graph: HighLevelGraph) -> bool:
+    """By default, optimising ``delayed`` only culls, in time that grows with layers times outputs.
+
+    Submitting culls too, so that pays only where it spares materialising a few large layers.
+    """
+    if optimise is Delayed.__dask_optimize__ and not dask.config.get("optimization.fuse.delayed", False):
+        return len(graph.layers) < _MANY_LAYERS
+    return optimise is not None
+
+
 def materialise(graph: Any) -> tuple[dict[Any, Any], Annotations]:
     """The tasks and annotations of an expression, a ``HighLevelGraph`` or a mapping."""
+    if isinstance(graph, _HLGExprSequence) and all(
+        not is_worth_optimising(part.low_level_optimizer, part.hlg) for part in graph.operands
+    ):
+        graph = HighLevelGraph.merge(*(part.hlg for part in graph.operands))
     if not isinstance(graph, Mapping):
         return ensure_dict(graph.__dask_graph__()), graph.__dask_annotations__()
     annotations: Annotations = {}
@@ -70,7 +95,6 @@ class Submitter:
     """A task's own annotations come first, then the call's options, then ``dask.annotate`` around it."""
 
     def __init__(self, connection: _core.Connection, options: dict[str, Any], actors: Any) -> None:
-        require_supported_dask()
         self._connection = connection
         if options["workers"] is not None:
             options["workers"] = worker_names(options["workers"])
@@ -88,12 +112,13 @@ class Submitter:
 
     def submit(self, graph: Any, keys: Any) -> dict[Any, Future[Any]]:
         """The future of each of ``keys``, which may be nested in lists."""
-        with collector_paused():
+        with building_graph():
             return self.submit_tasks(*materialise(graph), keys)
 
     def submit_tasks(
         self, tasks: dict[Any, Any], annotations: Annotations, keys: Any
     ) -> dict[Any, Future[Any]]:
+        tasks = vet_shuffles(tasks)
         outputs = list(dict.fromkeys(flatten([keys])))
         futures = _core.submit_graph(self._connection, tasks, outputs, self._choose_options(annotations))
         return dict(zip(outputs, futures, strict=True))
