@@ -1,0 +1,100 @@
+"""The public names of ``distributed`` that Whimbrel lacks. Each can be imported, and raises when used."""
+
+from __future__ import annotations
+
+from typing import Any, NoReturn
+
+_DEPLOY = "start `whimbrel scheduler` and `whimbrel worker` on your machines, or use LocalCluster"
+_SCALE = "use LocalCluster.scale"
+_WHY = "client.why(future) says what a task waits for, and client.scheduler_info() how workers stand"
+_LOGS = "schedulers, workers and tasks write to the standard error of their command"
+_WIRE = "Whimbrel has a protocol of its own"
+_INSTALL = "install packages in the workers' environment before they start"
+
+# Each name with its hint. A capital makes it a class, so that it can be subclassed.
+NAMES = {
+    "Adaptive": _SCALE,
+    "CompatibleExecutor": "use Client, or client.get_executor()",
+    "CondaInstall": _INSTALL,
+    "InstallPlugin": _INSTALL,
+    "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
+    "PipInstall": _INSTALL,
+    "SSHCluster": _DEPLOY,
+    "Security": "every link is authenticated by the cluster's secret",
+    "SpecCluster": _DEPLOY,
+    "SubprocessCluster": _DEPLOY,
+    "connect": _WIRE,
+    "get_task_metadata": _WHY,
+    "get_task_stream": _WHY,
+    "local_client": "use worker_client, its present name",
+    "performance_report": _WHY,
+    "progress": "count the futures that as_completed yields",
+    "rpc": _WIRE,
+    "span": _WHY,
+}
+
+CLIENT = {
+    "amm": "use replicate, rebalance and retire_workers",
+    "benchmark_hardware": "time what you need with client.run",
+    "call_stack": _WHY,
+    "dump_cluster_state": _WHY,
+    "get_scheduler_logs": _LOGS,
+    "get_task_stream": _WHY,
+    "get_worker_logs": _LOGS,
+    "profile": _WHY,
+    "restart_workers": "use restart, or retire_workers",
+    "story": _WHY,
+}
+
+LOCAL_CLUSTER = {
+    "adapt": _SCALE,
+    "from_name": "connect with Client(address)",
+    "get_logs": _LOGS,
+    "loop": "use client.loop",
+    "new_worker_spec": _SCALE,
+    "start_worker": _SCALE,
+}
+
+
+def _refuse(name: str, hint: str) -> NoReturn:
+    raise NotImplementedError(f"{name} is not supported by Whimbrel\nhint: {hint}")
+
+
+class _Refusal:
+    """A method, or an object such as ``client.amm``, that raises when it or a part of it is called."""
+
+    def __init__(self, name: str, hint: str) -> None:
+        self._name, self._hint = name, hint
+        self.__doc__ = f"Not supported: {hint}."
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse(self._name, self._hint)
+
+    def __getattr__(self, name: str) -> _Refusal:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return _Refusal(f"{self._name}.{name}", self._hint)
+
+    def __repr__(self) -> str:
+        return f"<{self._name}: not supported>"
+
+
+def _class(name: str, hint: str) -> type:
+    def construct(*_: Any, **__: Any) -> NoReturn:
+        _refuse(name, hint)
+
+    return type(
+        name, (), {"__new__": construct, "__doc__": f"Not supported: {hint}.", "__module__": __name__}
+    )
+
+
+def _methods(owner: str, hints: dict[str, str]) -> Any:
+    members = {name: _Refusal(f"{owner}.{name}", hint) for name, hint in hints.items()}
+    return type(f"Unsupported{owner}", (), {**members, "__module__": __name__})
+
+
+globals().update(
+    {name: (_class if name[0].isupper() else _Refusal)(name, hint) for name, hint in NAMES.items()}
+)
+UnsupportedClient = _methods("Client", CLIENT)
+UnsupportedLocalCluster = _methods("LocalCluster", LOCAL_CLUSTER)
