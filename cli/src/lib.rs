@@ -17,10 +17,10 @@ enum Command {
 
 /// Runs the command to its end. The first argument is the program's name.
 ///
-/// `python` is the interpreter that workers run Python tasks in, unless `--python` names another.
+/// `python` is the interpreter that runs Python code, unless `--python` names another.
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf>) -> ExitCode {
     match Command::try_parse_from(arguments) {
-        Ok(Command::Scheduler(args)) => args.run(),
+        Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(Registry::new(), python),
         Err(usage) => {
             // Help that nobody reads, as into a closed pipe, is no failure.

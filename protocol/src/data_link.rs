@@ -75,6 +75,9 @@ impl Dialer {
     }
 
     async fn open(&self, contact: &Contact) -> Result<Link, Error> {
+        if contact.id == WorkerId::SCHEDULER {
+            return self.tunnel(contact).await;
+        }
         if let Some(local) = &contact.local
             && let Ok(link) = Self::direct(local, contact.id, &self.0.secret).await
         {

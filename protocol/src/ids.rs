@@ -33,6 +33,12 @@ random_id! {
     /// One worker daemon, across all of its links.
     WorkerId
 }
+
+impl WorkerId {
+    /// No worker's: a tunnel to it ends at the scheduler's own executor.
+    pub const SCHEDULER: Self = Self(uuid::Uuid::nil());
+}
+
 random_id! {
     /// One client, across all of its links.
     ClientId

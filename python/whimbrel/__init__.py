@@ -6,16 +6,27 @@ Names are imported on first use, since every executor imports this package and n
 TYPE_CHECKING = False  # Importing `typing` for this would slow the start of every executor.
 
 if TYPE_CHECKING:
+    from whimbrel._actor import Actor as Actor
+    from whimbrel._actor import ActorFuture as ActorFuture
+    from whimbrel._actor import BaseActorFuture as BaseActorFuture
     from whimbrel._client import Client as Client
     from whimbrel._cluster.local import LocalCluster as LocalCluster
     from whimbrel._cluster.scheduler import Scheduler as Scheduler
+    from whimbrel._cluster.worker import Nanny as Nanny
     from whimbrel._cluster.worker import Worker as Worker
+    from whimbrel._compat.alias import install as install
+    from whimbrel._compat.names import Status as Status
+    from whimbrel._compat.names import TimeoutError as TimeoutError
+    from whimbrel._compat.names import print as print
+    from whimbrel._compat.names import sync as sync
+    from whimbrel._compat.names import warn as warn
     from whimbrel._coordination.locks import Lock as Lock
     from whimbrel._coordination.locks import MultiLock as MultiLock
     from whimbrel._coordination.locks import Semaphore as Semaphore
     from whimbrel._coordination.values import Event as Event
     from whimbrel._coordination.values import Queue as Queue
     from whimbrel._coordination.values import Variable as Variable
+    from whimbrel._core import Reschedule as Reschedule
     from whimbrel._core import __version__ as __version__
     from whimbrel._core import native as native
     from whimbrel._current import default_client as default_client
@@ -29,11 +40,17 @@ if TYPE_CHECKING:
     from whimbrel._errors import TimeLimitError as TimeLimitError
     from whimbrel._errors import VersionMismatchWarning as VersionMismatchWarning
     from whimbrel._errors import WorkerStartTimeoutError as WorkerStartTimeoutError
+    from whimbrel._executor.nested import worker_client as worker_client
     from whimbrel._executor.worker import get_worker as get_worker
     from whimbrel._executor.worker import rejoin as rejoin
     from whimbrel._executor.worker import secede as secede
     from whimbrel._future import Future as Future
     from whimbrel._future import futures_of as futures_of
+    from whimbrel._plugins import Environ as Environ
+    from whimbrel._plugins import SchedulerPlugin as SchedulerPlugin
+    from whimbrel._plugins import UploadDirectory as UploadDirectory
+    from whimbrel._plugins import UploadFile as UploadFile
+    from whimbrel._plugins import WorkerPlugin as WorkerPlugin
     from whimbrel._waiting import as_completed as as_completed
     from whimbrel._waiting import fire_and_forget as fire_and_forget
     from whimbrel._waiting import wait as wait
@@ -67,11 +84,53 @@ _MODULES = {
     "Event": "_coordination.values",
     "Queue": "_coordination.values",
     "Variable": "_coordination.values",
+    "Actor": "_actor",
+    "ActorFuture": "_actor",
+    "BaseActorFuture": "_actor",
+    "Reschedule": "_core",
+    "worker_client": "_executor.nested",
+    "Environ": "_plugins",
+    "SchedulerPlugin": "_plugins",
+    "UploadDirectory": "_plugins",
+    "UploadFile": "_plugins",
+    "WorkerPlugin": "_plugins",
     "LocalCluster": "_cluster.local",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",
+    "Nanny": "_cluster.worker",
+    "install": "_compat.alias",
+    "Status": "_compat.names",
+    "TimeoutError": "_compat.names",
+    "print": "_compat.names",
+    "sync": "_compat.names",
+    "warn": "_compat.names",
     "__version__": "_core",
 }
+
+# Those of Dask that raise when used. A type checker does not see them.
+_MODULES |= dict.fromkeys(
+    (
+        "Adaptive",
+        "CompatibleExecutor",
+        "CondaInstall",
+        "InstallPlugin",
+        "NannyPlugin",
+        "PipInstall",
+        "SSHCluster",
+        "Security",
+        "SpecCluster",
+        "SubprocessCluster",
+        "connect",
+        "get_task_metadata",
+        "get_task_stream",
+        "local_client",
+        "performance_report",
+        "progress",
+        "rpc",
+        "span",
+    ),
+    "_compat.unsupported",
+)
 
 if not TYPE_CHECKING:
     __all__ = sorted(name for name in _MODULES if not name.startswith("_"))

@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from whimbrel._client import Client
@@ -47,10 +47,10 @@ def get_client(
     """
     from whimbrel._client import Client
 
+    if (worker := _running_worker()) is not None and address in (None, worker.scheduler.address):
+        return cast("Client", worker._executor.client(timeout))
     if address is None:
-        if (worker := _running_worker()) is None:
-            return default_client()
-        address = worker.scheduler.address
+        return default_client()
     wanted = _spellings(address, resolve_address)
     with _connecting:
         for client in [find_client(), *open_clients[::-1]]:

@@ -55,6 +55,9 @@ pub struct Args {
     /// End once there has been no work for this long
     #[arg(long, value_name = "TIME", value_parser = duration)]
     idle_timeout: Option<Duration>,
+    /// The Python for run_on_scheduler and scheduler plugins; it needs the whimbrel package
+    #[arg(long, value_name = "PATH")]
+    python: Option<PathBuf>,
     #[command(flatten)]
     dask_only: DaskOnly,
 }
@@ -110,6 +113,11 @@ fn duration(text: &str) -> Result<Duration, String> {
 }
 
 impl Args {
+    /// Names the interpreter that serves where `--python` is not given.
+    pub fn default_python(self, python: Option<PathBuf>) -> Self {
+        Self { python: self.python.or(python), ..self }
+    }
+
     /// Runs a scheduler until SIGINT, SIGTERM or a client's shutdown, logging to standard error as
     /// `WHIMBREL_LOG` says.
     pub fn run(self) -> ExitCode {
@@ -169,6 +177,7 @@ impl Args {
         config.worker_timeout = self.worker_timeout.unwrap_or(config.worker_timeout);
         config.client_timeout = self.client_timeout.unwrap_or(config.client_timeout);
         config.idle_timeout = self.idle_timeout;
+        config.python.clone_from(&self.python);
         Ok(config)
     }
 

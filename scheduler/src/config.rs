@@ -25,6 +25,11 @@ pub struct Config {
     pub client_timeout: Duration,
     /// End the cluster once no task has been under way for this long. By default it never ends so.
     pub idle_timeout: Option<Duration>,
+    /// The interpreter for `run_on_scheduler`, which needs the `whimbrel` package. By default there is none.
+    pub python: Option<PathBuf>,
+    /// Where that interpreter finds the package, whatever else it would find.
+    #[doc(hidden)]
+    pub package_folder: Option<PathBuf>,
 }
 
 impl Config {
@@ -42,6 +47,8 @@ impl Config {
             worker_timeout,
             client_timeout,
             idle_timeout,
+            python: None,
+            package_folder: None,
         }
     }
 

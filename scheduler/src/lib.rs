@@ -16,6 +16,8 @@ mod dashboard;
 mod driver;
 mod error;
 #[doc(hidden)]
+pub mod executor;
+#[doc(hidden)]
 pub mod journal;
 mod links;
 #[doc(hidden)]

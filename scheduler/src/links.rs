@@ -2,6 +2,7 @@
 
 use std::{
     io,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed},
@@ -25,6 +26,7 @@ use whimbrel_protocol::{
 
 use crate::{
     driver::{Inbox, Input},
+    executor::Executor,
     machine::{Event, LinkId},
 };
 
@@ -76,6 +78,7 @@ pub(crate) struct Links(Arc<Shared>);
 
 struct Shared {
     secret: Secret,
+    executor: Executor,
     inbox: Inbox,
     stop: CancellationToken,
     tasks: TaskTracker,
@@ -84,16 +87,48 @@ struct Shared {
 }
 
 impl Links {
-    pub(crate) fn new(secret: Secret, inbox: Inbox, stop: CancellationToken, tasks: TaskTracker) -> Self {
+    pub(crate) fn new(
+        secret: Secret,
+        executor: Executor,
+        inbox: Inbox,
+        stop: CancellationToken,
+        tasks: TaskTracker,
+    ) -> Self {
         let handshakes = Arc::new(Semaphore::new(HANDSHAKES));
-        Self(Arc::new(Shared { secret, inbox, stop, tasks, last_link: AtomicU64::new(0), handshakes }))
+        Self(Arc::new(Shared {
+            secret,
+            executor,
+            inbox,
+            stop,
+            tasks,
+            last_link: AtomicU64::new(0),
+            handshakes,
+        }))
     }
 
     pub(crate) fn inbox(&self) -> &Inbox {
         &self.0.inbox
     }
 
-    pub(crate) async fn accept(self, listener: Listener) {
+    pub(crate) fn secret(&self) -> &Secret {
+        &self.0.secret
+    }
+
+    /// The scheduler has not closed until `task` has ended.
+    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.0.tasks.spawn(task);
+    }
+
+    pub(crate) async fn until_stopped<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.0.stop.run_until_cancelled(work).await
+    }
+
+    /// Boxed, since serving a link may open another listener.
+    pub(crate) fn accept(self, listener: Listener) -> Pin<Box<dyn Future<Output = ()> + Send>> {
+        Box::pin(self.accept_until_stopped(listener))
+    }
+
+    async fn accept_until_stopped(self, listener: Listener) {
         let accept_all = async {
             while let Ok(permit) = self.0.handshakes.clone().acquire_owned().await {
                 let (links, incoming) = (self.clone(), listener.accept().await);
@@ -206,6 +241,10 @@ impl Links {
     }
 
     async fn tunnel(&self, mut link: Link, worker: WorkerId) -> Result<(), Error> {
+        if worker == WorkerId::SCHEDULER {
+            link.writer.send(&Ok::<(), String>(())).await?;
+            return self.0.executor.serve(link, self).await;
+        }
         let far = match self.0.inbox.inspect(move |machine| machine.contact(worker)).await.flatten() {
             Some(contact) => {
                 Link::connect(&contact.address, &self.0.secret).await.map_err(|error| error.to_string())

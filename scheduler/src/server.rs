@@ -12,6 +12,7 @@ use whimbrel_protocol::{Address, ClusterId, Listener, SchedulerFile};
 use crate::{
     Config, Error, dashboard,
     driver::{Driver, Inbox},
+    executor::Executor,
     journal::Journal,
     links::Links,
     machine::Machine,
@@ -58,7 +59,8 @@ impl Scheduler {
             SchedulerFile { address: address.to_string(), dashboard_link: dashboard_link.clone() }
                 .write(path)?;
         }
-        let links = Links::new(config.secret, inbox, stop.clone(), tasks.clone());
+        let executor = Executor::new(&config, address.clone());
+        let links = Links::new(config.secret, executor, inbox, stop.clone(), tasks.clone());
         tasks.spawn(links.clone().accept(listener));
         tasks.spawn(links.clone().accept(inproc));
         let driver = Driver::new(machine, journal, links)?.run(inputs, stop.clone());

@@ -96,6 +96,8 @@ pub enum FailureKind {
     Refused,
     /// The client was closed, or lost its scheduler for good.
     Disconnected,
+    /// The task asked to run again, on another worker if it can. No client hears of it.
+    Rescheduled,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

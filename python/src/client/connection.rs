@@ -15,8 +15,8 @@ use whimbrel_client::{
     raw::{Core, Event, FunctionHandle, Hold, Settings},
 };
 use whimbrel_protocol::{
-    Address, Blob, HoldId, SchedulerFile, Secret,
-    message::{Function, Request, Selection},
+    Address, Blob, HoldId, SchedulerFile, Secret, WorkerId,
+    message::{Contact, Function, Request, Selection},
 };
 
 use super::{
@@ -308,6 +308,12 @@ impl Connection {
             };
             outcomes.into_iter().map(pair).collect::<Vec<_>>().into_py_any(py)
         })
+    }
+
+    /// The contact under which `call` reaches the scheduler's own executor.
+    #[getter]
+    fn scheduler_contact(&self) -> WorkerContact {
+        WorkerContact(Contact { id: WorkerId::SCHEDULER, address: self.core.address().clone(), local: None })
     }
 
     /// What arrived since the last call: `(warning, None)` or `(worker, versions)` for each.

@@ -27,6 +27,8 @@ pub(super) struct SchedulerPlan {
     allowed_failures: Option<u32>,
     worker_timeout: Option<Duration>,
     idle_timeout: Option<Duration>,
+    /// The program, and its folder of packages.
+    interpreter: (Option<PathBuf>, Option<PathBuf>),
 }
 
 impl SchedulerPlan {
@@ -38,6 +40,7 @@ impl SchedulerPlan {
         config.allowed_failures = self.allowed_failures.unwrap_or(config.allowed_failures);
         config.worker_timeout = self.worker_timeout.unwrap_or(config.worker_timeout);
         config.idle_timeout = self.idle_timeout;
+        (config.python, config.package_folder) = self.interpreter.clone();
         config
     }
 
@@ -85,6 +88,7 @@ impl SchedulerPlan {
             allowed_failures,
             worker_timeout: duration(worker_timeout_s)?,
             idle_timeout: duration(idle_timeout_s)?,
+            interpreter: Python::attach(crate::executor::interpreter)?,
         })
     }
 

@@ -19,7 +19,7 @@ pub(super) struct Bin {
 
 impl Bin {
     pub(super) fn hold(self: &Arc<Self>, object: Bound<'_, PyAny>) -> Held {
-        Held { object: Some(object.unbind()), bin: self.clone() }
+        Held { object: Some(object.unbind()), bin: self.clone(), actor: false }
     }
 
     pub(super) fn empty(&self, py: Python<'_>) {
@@ -35,9 +35,21 @@ pub(super) struct Held {
     /// `None` only while it is dropped.
     object: Option<Py<PyAny>>,
     bin: Arc<Bin>,
+    /// The object houses an actor.
+    actor: bool,
 }
 
 impl Held {
+    pub(super) fn actor(mut self, actor: bool) -> Self {
+        self.actor = actor;
+        self
+    }
+
+    /// The object, or for an actor, a handle to it.
+    pub(super) fn as_others_see_it<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyAny>> {
+        if self.actor { self.get(py).call_method0("handle") } else { Ok(self.get(py)) }
+    }
+
     pub(super) fn get<'py>(&self, py: Python<'py>) -> Bound<'py, PyAny> {
         self.object.as_ref().map_or_else(|| py.None(), |object| object.clone_ref(py)).into_bound(py)
     }

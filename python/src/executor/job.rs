@@ -23,6 +23,7 @@ pub(super) struct Returned<'py> {
     pub(super) value: Object<'py>,
     /// `None` for a value that stays resident.
     encoded: Option<Encoded>,
+    actor: bool,
 }
 
 pub(super) fn load<'py>(
@@ -30,12 +31,13 @@ pub(super) fn load<'py>(
     link: &Link,
     definition: &Definition<Held>,
 ) -> PyResult<Object<'py>> {
-    if let Some(loaded) = definition.loaded.get() {
+    let version = codec::code_version();
+    if let Some((_, loaded)) = definition.loaded.lock().as_ref().filter(|(then, _)| *then == version) {
         return Ok(loaded.get(py));
     }
     let function = codec::load_function(py, &definition.function)?;
     if codec::is_reusable(&definition.function) {
-        let _ = definition.loaded.set(link.bin.hold(function.clone()));
+        *definition.loaded.lock() = Some((version, link.bin.hold(function.clone())));
     }
     Ok(function)
 }
@@ -56,7 +58,7 @@ pub(super) fn call<'py>(
                 let size_bytes = mapping.len() as u64;
                 codec::decode_mapping(py, mapping, size_bytes)?
             }
-            Given::Resident(resident) => resident.get(py),
+            Given::Resident(resident) => resident.as_others_see_it(py)?,
             Given::Repeat(place) => objects[place].clone(),
         };
         objects.push(object);
@@ -77,7 +79,7 @@ impl<'py> Returned<'py> {
             }
             other => other?,
         };
-        Ok(Self { value, encoded })
+        Ok(Self { value, encoded, actor })
     }
 
     pub(super) fn product(&mut self, link: &Link) -> Result<Product<Held>, Arc<Failure>> {
@@ -85,7 +87,10 @@ impl<'py> Returned<'py> {
             Some(encoded) => write(self.value.py(), link, encoded).map(Product::Written),
             None => {
                 let size_bytes = codec::estimate_size(&self.value);
-                Ok(Product::Resident { object: link.bin.hold(self.value.clone()), size_bytes })
+                Ok(Product::Resident {
+                    object: link.bin.hold(self.value.clone()).actor(self.actor),
+                    size_bytes,
+                })
             }
         }
     }

@@ -18,7 +18,10 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyDict},
 };
-use whimbrel_protocol::message::{Failure, FailureKind};
+use whimbrel_protocol::{
+    Blob,
+    message::{Failure, FailureKind},
+};
 use whimbrel_worker::process::{Endpoint, Order, Written, end_process_tree};
 
 use super::{
@@ -129,13 +132,7 @@ impl Link {
 
     /// Answers a call with its value.
     fn answer(&self, request: u64, value: &Bound<'_, PyAny>) -> PyResult<()> {
-        let encoded = codec::encode_value(value)?;
-        if encoded.size_bytes() > MAX_ANSWER_BYTES {
-            let size = encoded.size_bytes();
-            let message = format!("a call may return 4 GB, not {size} bytes\nhint: submit it as a task");
-            return Err(PyValueError::new_err(message));
-        }
-        self.send(value.py(), request, Ok(Written::Bytes(encoded.into_vec().into())));
+        self.send(value.py(), request, Ok(Written::Bytes(encode_answer(value)?)));
         Ok(())
     }
 
@@ -170,6 +167,16 @@ impl Link {
             py.detach(|| self.endpoint.answer(request, answer));
         }
     }
+}
+
+pub(super) fn encode_answer(value: &Bound<'_, PyAny>) -> PyResult<Blob> {
+    let encoded = codec::encode_value(value)?;
+    if encoded.size_bytes() > MAX_ANSWER_BYTES {
+        let size = encoded.size_bytes();
+        let message = format!("a call may return 4 GB, not {size} bytes\nhint: submit it as a task");
+        return Err(PyValueError::new_err(message));
+    }
+    Ok(encoded.into_vec().into())
 }
 
 /// Ends this process and all that it started, without waiting for any thread.

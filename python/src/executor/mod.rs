@@ -8,6 +8,7 @@ mod interrupt;
 mod job;
 mod link;
 mod linux;
+mod scheduler;
 mod slot;
 
 use std::{
@@ -34,16 +35,22 @@ pub(crate) fn launcher(py: Python<'_>, processes: bool) -> PyResult<Arc<dyn Laun
         py.import(PACKAGE)?;
         return Ok(Arc::new(InProcess(start_threads)));
     }
-    let python: Option<PathBuf> = py.import("sys")?.getattr("executable")?.extract()?;
-    let python = python.filter(|path| !path.as_os_str().is_empty()).ok_or_else(|| {
+    let (python, package_folder) = interpreter(py)?;
+    let python = python.ok_or_else(|| {
         PyRuntimeError::new_err("sys.executable names no interpreter\nhint: pass processes=False")
     })?;
-    let package = std::path::absolute(py.import("whimbrel")?.getattr("__file__")?.extract::<PathBuf>()?)?;
     let launcher = PythonProcess::new(python);
-    Ok(Arc::new(match package.ancestors().nth(2) {
+    Ok(Arc::new(match package_folder {
         Some(folder) => launcher.package_folder(folder),
         None => launcher,
     }))
+}
+
+/// This interpreter, if it knows its path, and the folder that it found `whimbrel` in.
+pub(crate) fn interpreter(py: Python<'_>) -> PyResult<(Option<PathBuf>, Option<PathBuf>)> {
+    let python: Option<PathBuf> = py.import("sys")?.getattr("executable")?.extract()?;
+    let package = std::path::absolute(py.import("whimbrel")?.getattr("__file__")?.extract::<PathBuf>()?)?;
+    Ok((python.filter(|path| !path.as_os_str().is_empty()), package.ancestors().nth(2).map(Into::into)))
 }
 
 /// Runs on the runtime, which never takes the interpreter lock. A failure closes the socket, and the
@@ -61,6 +68,8 @@ fn start_threads(control: OwnedFd) {
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Link>()?;
+    module.add_class::<scheduler::SchedulerLink>()?;
+    module.add("Reschedule", module.py().get_type::<slot::Reschedule>())?;
     module.add("Interrupted", module.py().get_type::<interrupt::Interrupted>())?;
     module.add_function(wrap_pyfunction!(interrupt::make_sleep_interruptible, module)?)?;
     module.add_function(wrap_pyfunction!(link::exit_executor, module)?)?;

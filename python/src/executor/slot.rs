@@ -11,10 +11,14 @@ use std::{
 };
 
 use pyo3::{
-    exceptions::{PyRuntimeError, PySystemExit, PyValueError},
+    create_exception,
+    exceptions::{PyException, PyRuntimeError, PySystemExit, PyValueError},
     prelude::*,
 };
-use whimbrel_protocol::Key;
+use whimbrel_protocol::{
+    Key,
+    message::{Failure, FailureKind},
+};
 use whimbrel_worker::process::{Given, Started};
 
 use super::{
@@ -24,6 +28,13 @@ use super::{
     link::Link,
 };
 use crate::codec;
+
+create_exception!(
+    whimbrel._core,
+    Reschedule,
+    PyException,
+    "Raise it in a task to have that run again, on another worker if one may run it."
+);
 
 /// What the thread's own task can reach.
 struct Current {
@@ -88,6 +99,9 @@ impl<'py> Slot<'_, 'py> {
 
         let (outcome, value) = match returned {
             Ok(mut returned) => (returned.product(link), Some(returned.value)),
+            Err(error) if error.is_instance_of::<Reschedule>(py) => {
+                (Err(Failure::shared(FailureKind::Rescheduled, "the task asked to be rescheduled")), None)
+            }
             Err(error) => (Err(Arc::new(codec::encode_exception(py, &error))), None),
         };
         self.flush();
@@ -118,6 +132,10 @@ impl<'py> Slot<'_, 'py> {
         let mut value = value?;
         if value.is_exact_instance(&self.coroutine) {
             value = self.run_coroutine.call1((value,))?;
+        }
+        if job.actor {
+            let house = self.py.import("whimbrel._executor.actors")?.getattr("house")?;
+            value = house.call1((value, job.cluster().to_string()))?;
         }
         Returned::encode(value, job.actor)
     }

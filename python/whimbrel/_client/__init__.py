@@ -2,10 +2,13 @@
 
 from whimbrel._client.collections import Collections
 from whimbrel._client.data import Data
+from whimbrel._client.extending import Extending
 from whimbrel._client.lifecycle import Lifecycle
 from whimbrel._client.queries import Queries
 from whimbrel._client.tasks import Submitting, Tasks
 from whimbrel._client.workers import Workers
+from whimbrel._compat.client import Compatible
+from whimbrel._compat.unsupported import UnsupportedClient
 from whimbrel._coordination.client import Coordinating
 
 
@@ -14,10 +17,13 @@ class Client(
     Submitting,
     Tasks,
     Data,
+    Extending,
+    Compatible,
     Workers,
     Queries,
-    Coordinating,
     Lifecycle,
+    Coordinating,
+    UnsupportedClient,  # type: ignore[misc]
 ):
     """Submits tasks to a cluster, and gathers their results.
 

@@ -14,16 +14,17 @@ import threading
 from whimbrel import _core
 from whimbrel._executor.threads import Executor
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 # Main threads with no limit to their stack have this much in the slots.
 _LARGEST_STACK_BYTES = 256 << 20
 
 
 def main() -> None:
     """Serves the worker whose socket is standard input, then ends the process and its children."""
-    control = os.dup(0)
-    null = os.open(os.devnull, os.O_RDONLY)
-    os.dup2(null, 0)
-    os.close(null)
+    control, flushes = take_over_streams()
     try:
         link = _core.ExecutorLink(control, owns_process=True)
     except EOFError:
@@ -31,12 +32,9 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"error: {error}")
 
-    streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
-    for stream in streams:
-        stream.reconfigure(line_buffering=True)
     _prepare_process()
 
-    executor = Executor(link, [stream.flush for stream in streams], owns_process=True)
+    executor = Executor(link, flushes, owns_process=True)
     try:
         # Exit handlers would pull things from under a task that still runs.
         if not executor.serve():
@@ -45,6 +43,18 @@ def main() -> None:
     except BaseException:
         executor.crash()
     _core.exit_executor(0)
+
+
+def take_over_streams() -> tuple[int, list[Callable[[], None]]]:
+    """Moves the socket away from standard input. Returns it, and the functions that flush the output."""
+    control = os.dup(0)
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+    streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
+    for stream in streams:
+        stream.reconfigure(line_buffering=True)
+    return control, [stream.flush for stream in streams]
 
 
 def _prepare_process() -> None:

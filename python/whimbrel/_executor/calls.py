@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from whimbrel import _core
 
 if TYPE_CHECKING:
-    from whimbrel._executor.threads import Executor
+    from whimbrel._executor.host import Host
 
 
 def encode_call(
@@ -22,12 +22,12 @@ def encode_call(
     return _core.dumps((*_core.dump_function(function), _core.dumps((tuple(args), dict(kwargs))), wait))
 
 
-def run_call(executor: Executor, payload: bytes) -> object:
+def run_call(executor: Host, payload: bytes) -> object:
     name, code, context, arguments, wait = _core.loads(payload)
     function, _ = _core.load_function(name, code, context)
     args, kwargs = _core.loads(arguments)
-    if _has_parameter(function, "dask_worker"):
-        kwargs["dask_worker"] = executor.worker
+    if has_parameter(function, executor.parameter):
+        kwargs[executor.parameter] = executor.subject
     value = function(*args, **kwargs)
     if not inspect.iscoroutine(value):
         return value
@@ -37,7 +37,7 @@ def run_call(executor: Executor, payload: bytes) -> object:
     return None
 
 
-def _has_parameter(function: Callable[..., Any], name: str) -> bool:
+def has_parameter(function: Callable[..., Any], name: str) -> bool:
     try:
         return name in inspect.signature(function).parameters
     except (TypeError, ValueError):

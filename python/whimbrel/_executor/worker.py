@@ -8,10 +8,13 @@ from whimbrel import _core
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Hashable
+    from asyncio import AbstractEventLoop
+    from collections.abc import Collection, Hashable
     from typing import Any
 
+    from whimbrel._client import Client
     from whimbrel._executor.threads import Executor
+    from whimbrel._plugins import WorkerPlugin
 
 _thread = threading.local()
 _process_worker: TaskWorker | None = None
@@ -25,6 +28,20 @@ class SchedulerContact:
 
     def __repr__(self) -> str:
         return f"<Scheduler {self.address}>"
+
+
+class WorkerState:
+    """What Dask keeps under ``worker.state``, as far as an executor knows it."""
+
+    def __init__(self, worker: TaskWorker) -> None:
+        self._worker = worker
+        self.address = worker.address
+        self.nthreads = worker.nthreads
+        self.total_resources = worker.total_resources
+
+    @property
+    def actors(self) -> dict[Hashable, object]:
+        return self._worker.actors
 
 
 class TaskWorker:
@@ -41,6 +58,37 @@ class TaskWorker:
         self.memory_limit: int | None = identity["memory_limit_bytes"]
         self.total_resources: dict[str, float] = dict(identity["resources"])
         self.local_directory: str = identity["local_directory"]
+        self.plugins: dict[str, WorkerPlugin] = {}
+        self.state = WorkerState(self)
+
+    @property
+    def contact_address(self) -> str:
+        return self.address
+
+    @property
+    def ip(self) -> str:
+        """The host in its address."""
+        scheme, _, place = self.address.partition("://")
+        return "127.0.0.1" if scheme in ("unix", "inproc") else place.rpartition(":")[0].strip("[]")
+
+    @property
+    def client(self) -> Client:
+        """The client that its tasks share."""
+        return self._executor.client()
+
+    @property
+    def loop(self) -> AbstractEventLoop:
+        """The asyncio loop of its async tasks, actor methods and plugins."""
+        return self._executor.loop.asyncio_loop
+
+    @property
+    def actors(self) -> dict[Hashable, object]:
+        """The actors that live here now, by key."""
+        return {} if self._executor.stage is None else self._executor.stage.instances()
+
+    def log_event(self, topic: str | Collection[str], msg: object) -> None:
+        """Records an event for ``Client.get_events``. A dictionary gains the worker's address."""
+        self._executor.log_event(topic, {**msg, "worker": self.address} if isinstance(msg, dict) else msg)
 
     @property
     def worker_address(self) -> str:

@@ -201,12 +201,22 @@ impl Machine {
 
     /// Notes that a replica is gone. With the last one the result is lost, and made again if needed.
     pub(super) fn remove_replica(&mut self, index: TaskIndex, worker: WorkerIndex) {
+        let is_actor = self.tasks[index].is_actor();
         let State::Done(stored) = &mut self.tasks[index].state else { return };
         let Some(position) = stored.replicas.iter().position(|&holder| holder == worker) else { return };
         stored.replicas.remove(position);
         self.workers[worker].replicas.remove(&index);
         self.workers[worker].replica_bytes -= stored.size_bytes;
-        if stored.replicas.is_empty() {
+        // An actor's other replicas are only handles to the first.
+        if is_actor && stored.resident && position == 0 {
+            let (handles, size_bytes) = (std::mem::take(&mut stored.replicas), stored.size_bytes);
+            for holder in handles {
+                self.workers[holder].replicas.remove(&index);
+                self.workers[holder].replica_bytes -= size_bytes;
+                self.workers.free(holder, self.tasks[index].id);
+            }
+        }
+        if self.tasks[index].stored().is_some_and(|stored| stored.replicas.is_empty()) {
             self.lose(index);
         }
         if position == 0 {

@@ -65,11 +65,29 @@ impl Machine {
         }
     }
 
+    /// Gives a task that is ready to the least busy other worker. If there is none, it is placed as any is.
+    pub(super) fn place_away_from(&mut self, index: TaskIndex, avoided: WorkerIndex) {
+        let task = &self.tasks[index];
+        if !(matches!(task.state, State::Waiting { missing: 0 }) && task.is_needed()) {
+            return;
+        }
+        let class = &mut self.classes[task.class];
+        class.refresh(&self.workers);
+        let others = self.workers.iter().filter(|&(at, worker)| at != avoided && class.admits(at, worker));
+        // Resources are booked in order of precedence, by the queue.
+        let best = others.min_by_key(|(_, worker)| worker.wait_us()).filter(|_| class.needs.booking.is_none());
+        if let Some((worker, _)) = best {
+            self.assign(index, worker);
+        }
+    }
+
     /// The input's result, if it is worth going to. One that many tasks share is not: it is copied
     /// once to each worker, and must not draw all its consumers to one.
     fn anchor<'a>(&self, input: &'a Task) -> Option<&'a Stored> {
         let shared = u64::from(input.needed_by) > 2 * self.workers.total_slots + 4;
-        input.stored().filter(|stored| stored.resident || (stored.inline.is_none() && !shared))
+        // What travels of an actor is only a handle.
+        let stored = input.stored().filter(|_| !input.is_actor());
+        stored.filter(|stored| stored.resident || (stored.inline.is_none() && !shared))
     }
 
     pub(super) fn is_anchored(&self, task: TaskIndex) -> bool {

@@ -100,6 +100,10 @@ impl Machine {
                 self.workers[worker].finished += 1;
                 self.complete(task, worker, result);
             }
+            Outcome::Failed(failure) if failure.kind == FailureKind::Rescheduled => {
+                self.try_again(task);
+                self.place_away_from(task, worker);
+            }
             Outcome::Failed(failure) => self.on_failed(task, failure),
             Outcome::Crashed { failure, alone } => self.on_crashed(task, failure, alone),
             Outcome::Returned => {

@@ -117,6 +117,10 @@ pub(super) struct Task {
 const _: () = assert!(size_of::<Task>() <= 240);
 
 impl Task {
+    pub(super) fn is_actor(&self) -> bool {
+        self.options.as_ref().is_some_and(|options| options.actor)
+    }
+
     pub(super) fn is_needed(&self) -> bool {
         !self.holds.is_empty() || self.needed_by > 0 || self.kept
     }

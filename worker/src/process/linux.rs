@@ -48,7 +48,7 @@ pub(super) fn own_pidfd() -> Option<OwnedFd> {
 }
 
 /// Makes this process adopt its orphaned descendants, and lets it hold a descriptor for each input.
-pub(super) fn become_executor() {
+pub fn become_executor() {
     let _ = process::set_child_subreaper(Some(process::getpid()));
     whimbrel_protocol::raise_descriptor_limit();
 }

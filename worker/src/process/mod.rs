@@ -23,7 +23,7 @@ use self::daemon::Life;
 #[doc(hidden)]
 pub use self::{
     endpoint::{Definition, Endpoint, Given, Order, Product, Started, Written},
-    linux::{TreeUsage, end_process_tree, tree_usage},
+    linux::{TreeUsage, become_executor, end_process_tree, tree_usage},
     wire::Identity,
 };
 use crate::executor::{Executor, Host, Launcher, Setup};

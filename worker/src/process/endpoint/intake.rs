@@ -1,10 +1,6 @@
 //! Turns what arrives on the work socket into queued jobs.
 
-use std::{
-    io,
-    os::fd::OwnedFd,
-    sync::{Arc, OnceLock},
-};
+use std::{io, os::fd::OwnedFd, sync::Arc};
 
 use rustc_hash::FxHashMap;
 use whimbrel_protocol::{ClusterId, Lease};
@@ -34,8 +30,7 @@ impl<T> Intake<T> {
             match work {
                 Work::Cluster(cluster) => self.cluster = Some(cluster),
                 Work::Define(number, function) => {
-                    self.definitions
-                        .insert(number, Arc::new(Definition { function, loaded: OnceLock::new() }));
+                    self.definitions.insert(number, Arc::new(Definition { function, loaded: None.into() }));
                 }
                 Work::Forget(number) => drop(self.definitions.remove(&number)),
                 Work::Job(sent) => {

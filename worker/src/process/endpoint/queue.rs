@@ -2,12 +2,9 @@
 //!
 //! A job that names an earlier one waits here, parked, until that has ended.
 
-use std::{
-    collections::VecDeque,
-    io,
-    sync::{Arc, OnceLock},
-};
+use std::{collections::VecDeque, io, sync::Arc};
 
+use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use whimbrel_protocol::{Blob, ClusterId, Key, KeySpec, Mapping, TaskId, message::Function};
@@ -23,7 +20,8 @@ const RECENT_OUTPUT_BYTES: usize = 4 << 20;
 /// A function, and the place for what the runtime loads from it.
 pub struct Definition<T> {
     pub function: Arc<Function>,
-    pub loaded: OnceLock<T>,
+    /// With a number that tells the runtime whether it is still good.
+    pub loaded: Mutex<Option<(u64, T)>>,
 }
 
 /// An input, as a job gets it.
@@ -54,6 +52,10 @@ pub struct Started<T> {
 }
 
 impl<T> Started<T> {
+    pub fn cluster(&self) -> ClusterId {
+        self.cluster
+    }
+
     pub fn key(&self) -> Key {
         self.key.key(&self.definition.function.name, self.cluster, self.task)
     }

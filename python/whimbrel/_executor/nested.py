@@ -1,0 +1,62 @@
+"""The client that a worker's tasks share, and the giving up of a slot while a task waits on it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from whimbrel import _core
+from whimbrel._client import Client
+from whimbrel._executor.worker import get_worker, rejoin, secede
+
+if TYPE_CHECKING:
+    from asyncio import AbstractEventLoop
+
+    from whimbrel._executor.host import Host
+    from whimbrel._options import Duration
+
+
+class ExecutorClient(Client):
+    """As in Dask, it blocks in threads, and is asynchronous on the executor's event loop."""
+
+    def __init__(self, host: Host, address: str, timeout: Duration | None) -> None:
+        self._host = host
+        # A client among the user's own threads must not become the user's default.
+        super().__init__(address, timeout=timeout, set_as_default=host.owns_process)
+
+    @property
+    def _loop(self) -> AbstractEventLoop | None:  # type: ignore[override]
+        loop = self._host.started_loop
+        # Connecting blocks, on the loop too.
+        return loop.asyncio_loop if loop is not None and "_connection" in self.__dict__ else None
+
+    def _event_loop(self) -> AbstractEventLoop:
+        return self._host.loop.asyncio_loop
+
+
+@contextlib.contextmanager
+def worker_client(timeout: Duration | None = None, separate_thread: bool = True) -> Iterator[Client]:
+    """Gives a task a client of its own cluster, for submitting tasks and waiting for them.
+
+    With ``separate_thread``, the task leaves its slot to others until the block ends. ``timeout`` is
+    how long to try to connect.
+
+    >>> def total(numbers):
+    ...     with worker_client() as inner:
+    ...         return sum(inner.gather(inner.map(abs, numbers)))
+    """
+    client = get_worker()._executor.client(timeout)
+    if not (separate_thread and _core.holds_slot()):
+        yield client
+        return
+    secede()
+    try:
+        yield client
+    except _core.Interrupted:
+        # A task that is being stopped must not wait for a slot.
+        raise
+    except BaseException:
+        rejoin()
+        raise
+    rejoin()
