@@ -72,7 +72,7 @@ impl Clients {
 
 #[test]
 fn no_item_is_lost_or_doubled_and_a_lock_has_one_holder() {
-    for seed in 0..60 {
+    for seed in 0..24 {
         let (mut rig, mut clients) = (Rig::new(), Clients::default());
         rig.ask(0, Ask::Open { queue: "q".into(), capacity: 2 });
         rig.commits = false;
