@@ -4,9 +4,14 @@ import signal
 import sys
 
 from whimbrel import _core
+from whimbrel._compat.settings import command_line
 
 
 def main() -> None:
     # The daemons handle Ctrl-C themselves. Python's handler would raise once they had ended.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    sys.exit(_core.run_command(["whimbrel", *sys.argv[1:]], sys.executable))
+    try:
+        arguments = command_line(sys.argv[1:])
+    except NotImplementedError as error:
+        sys.exit(f"error: {error}")
+    sys.exit(_core.run_command(["whimbrel", *arguments], sys.executable))

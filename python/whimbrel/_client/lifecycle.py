@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections.abc import Generator, Iterator
 from typing import TYPE_CHECKING, Any, Self, cast
 
 from whimbrel import _core, _current
 from whimbrel._client.base import Base
+from whimbrel._compat.settings import CONNECT_TIMEOUT, SCHEDULER_ADDRESS, Settings
 from whimbrel._options import Duration, NoDefault, is_default, no_default, seconds
 from whimbrel._steps import Steps, already, run_blocking
 
@@ -54,8 +54,10 @@ class Lifecycle(Base):
             connection_limit=(connection_limit != _CONNECTION_LIMIT, "links to workers are pooled"),
             loop=(loop is not None and not _is_running(loop), "an asynchronous client uses the running loop"),
         )
+        settings = Settings()
+        settings.refuse_unsupported("client")
         if address is None and scheduler_file is None and not kwargs:
-            address = _configured_address()
+            address = os.environ.get("WHIMBREL_SCHEDULER") or settings.get(SCHEDULER_ADDRESS) or None
         if address is not None and scheduler_file is not None:
             raise ValueError("give Client an address or a scheduler_file, not both")
         if kwargs and (address is not None or scheduler_file is not None):
@@ -74,7 +76,7 @@ class Lifecycle(Base):
         self._address: str | None = None if is_cluster else address
         self._cluster_options = kwargs if address is None and scheduler_file is None else None
         self._name = name
-        self._timeout = DEFAULT_TIMEOUT_S
+        self._timeout = seconds(settings.get(CONNECT_TIMEOUT), CONNECT_TIMEOUT) or DEFAULT_TIMEOUT_S
         if timeout is not None:
             self._timeout = self._patience(timeout) or _FOR_EVER_S
         self._set_as_default = set_as_default
@@ -264,9 +266,3 @@ def _refuse(**arguments: tuple[object, str]) -> None:
     for name, (given, reason) in arguments.items():
         if given:
             raise NotImplementedError(f"Client({name}=...) is not supported: {reason}")
-
-
-def _configured_address() -> str | None:
-    config = sys.modules.get("dask.config")
-    configured = config.get("scheduler-address", None) if config else os.environ.get("DASK_SCHEDULER_ADDRESS")
-    return os.environ.get("WHIMBREL_SCHEDULER") or configured or None

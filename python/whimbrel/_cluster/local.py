@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 import os
+import sys
+from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
 import whimbrel
@@ -11,8 +13,10 @@ from whimbrel import _core
 from whimbrel._cluster.arguments import count, refuse, shape
 from whimbrel._cluster.scheduler import DEFAULT_DASHBOARD, Scheduler
 from whimbrel._cluster.service import Service
-from whimbrel._cluster.worker import Worker, plan_worker
+from whimbrel._cluster.worker import Nanny, Worker, plan_worker
+from whimbrel._compat.unsupported import UnsupportedLocalCluster
 from whimbrel._options import seconds, size_bytes, whole_number
+from whimbrel._steps import Steps, run_async, run_blocking
 
 if TYPE_CHECKING:
     from whimbrel import Client
@@ -20,7 +24,7 @@ if TYPE_CHECKING:
 WARNING = 30  # As in `logging`, which is slow to import.
 
 
-class LocalCluster(Service[_core.ClusterHandle]):
+class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # type: ignore[misc]
     """A scheduler and workers on this machine, with the arguments and defaults of Dask's.
 
     The scheduler and the worker daemons run on native threads of this process. Each worker runs its
@@ -62,6 +66,8 @@ class LocalCluster(Service[_core.ClusterHandle]):
         scheduler_sync_interval: float = 1,
         **worker_kwargs: Any,
     ) -> None:
+        if processes is None:
+            processes = worker_class is not Worker
         unsupported = {
             "loop": loop,
             "start": start,
@@ -72,7 +78,7 @@ class LocalCluster(Service[_core.ClusterHandle]):
             "security": security or None,
             "blocked_handlers": blocked_handlers,
             "interface": interface,
-            "worker_class": None if worker_class is Worker and not processes else worker_class,
+            "worker_class": None if worker_class is (Nanny if processes else Worker) else worker_class,
             "scheduler_sync_interval": None if scheduler_sync_interval == 1 else scheduler_sync_interval,
         }
         refuse("LocalCluster", unsupported)
@@ -80,7 +86,7 @@ class LocalCluster(Service[_core.ClusterHandle]):
         threads_per_worker = count(threads_per_worker, "threads_per_worker")
         self.name = name or os.urandom(4).hex()
         self.asynchronous = asynchronous
-        self.processes = worker_class is None if processes is None else processes
+        self.processes = processes
 
         host = ip or host
         if protocol is None and host is None and not self.processes and not scheduler_port:
@@ -149,6 +155,56 @@ class LocalCluster(Service[_core.ClusterHandle]):
             n = max(n, math.ceil(cores / self._plan.slots))
         return self._finish(self._handle.scale(n))
 
+    scale_up = scale
+
+    def scale_down(self, workers: Iterable[int | str]) -> Any:
+        """Ends the workers of these numbers or addresses, after they have handed over their results."""
+        known: dict[int | str, Worker] = {}
+        for number, worker in self.workers.items():
+            known[number] = known[worker.address] = worker
+        names = list(workers)
+        if unknown := [name for name in names if name not in known]:
+            raise ValueError(f"the cluster has no worker {unknown}\nhint: cluster.workers lists them")
+
+        def steps() -> Steps[None]:
+            for worker in dict.fromkeys(known[name] for name in names):
+                yield worker._handle.leave()
+                yield worker._handle.closed()
+
+        return run_async(steps()) if self.asynchronous else run_blocking(steps())
+
+    @property
+    def observed(self) -> set[int]:
+        """The numbers of the workers. Scaling returns when it is done, so none is only planned."""
+        return set(self.workers)
+
+    plan = requested = observed
+
+    @property
+    def called_from_running_loop(self) -> bool:
+        """Whether the cluster is asynchronous, and this thread runs an event loop."""
+        asyncio = sys.modules.get("asyncio")
+        return bool(self.asynchronous and asyncio and asyncio._get_running_loop())
+
+    def sync(
+        self,
+        func: Callable[..., Any],
+        *args: Any,
+        asynchronous: bool | None = None,
+        callback_timeout: float | str | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Runs the coroutine function to its end, or for an asynchronous cluster returns an awaitable."""
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        call = asyncio.wait_for(func(*args, **kwargs), seconds(callback_timeout, "callback_timeout"))
+        if self.asynchronous if asynchronous is None else asynchronous:
+            return call
+        # This thread may run a loop already, as in a notebook.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(asyncio.run, call).result()
+
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Waits until the scheduler has that many workers, or raises ``TimeoutError``."""
         n_workers = whole_number(n_workers, "n_workers", 1)
@@ -163,9 +219,6 @@ class LocalCluster(Service[_core.ClusterHandle]):
         if current is not None and current.cluster is self:
             return current
         return whimbrel.Client(self, asynchronous=self.asynchronous)
-
-    def adapt(self, *args: Any, **kwargs: Any) -> None:
-        raise NotImplementedError("LocalCluster.adapt is not supported; use scale")
 
     def close(self, timeout: float | str | None = None) -> Any:
         """Ends the scheduler, the workers and their processes."""

@@ -10,6 +10,7 @@ from whimbrel import _core
 from whimbrel._cluster.arguments import count, dashboard_place, listen_address, refuse
 from whimbrel._cluster.records import TaskState, WorkerState
 from whimbrel._cluster.service import Service
+from whimbrel._compat.settings import ALLOWED_FAILURES, IDLE_TIMEOUT, WORKER_TTL, Settings
 from whimbrel._options import seconds
 
 DEFAULT_DASHBOARD = ":8787"
@@ -38,6 +39,8 @@ class Scheduler(Service[_core.SchedulerHandle]):
         **unsupported: Any,
     ) -> None:
         refuse("Scheduler", unsupported)
+        settings = Settings()
+        settings.refuse_unsupported("scheduler")
         if dashboard and dashboard_address is None:
             dashboard_address = DEFAULT_DASHBOARD
         places = [] if dashboard is False or dashboard_address is None else [dashboard_address]
@@ -48,9 +51,9 @@ class Scheduler(Service[_core.SchedulerHandle]):
             dashboard_places=[dashboard_place(place) for place in places],
             state_dir=state_dir,
             scheduler_file=scheduler_file,
-            allowed_failures=count(allowed_failures, "allowed_failures"),
-            worker_timeout_s=seconds(worker_ttl, "worker_ttl"),
-            idle_timeout_s=seconds(idle_timeout, "idle_timeout"),
+            allowed_failures=count(settings.get(ALLOWED_FAILURES, allowed_failures), "allowed_failures"),
+            worker_timeout_s=seconds(settings.get(WORKER_TTL, worker_ttl), "worker_ttl"),
+            idle_timeout_s=seconds(settings.get(IDLE_TIMEOUT, idle_timeout), "idle_timeout"),
         )
 
     def _launch(self) -> _core.Operation[_core.SchedulerHandle]:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 if TYPE_CHECKING:
     import asyncio
 
+    from whimbrel._compat.names import Status
     from whimbrel._core import Operation
 
 EXIT_TIMEOUT_S = 10
@@ -36,6 +37,17 @@ class Service(Generic[Handle]):
 
     def _launch(self) -> Operation[Handle]:
         raise NotImplementedError
+
+    @property
+    def status(self) -> Status:
+        """Whether it has been started or closed through this object."""
+        from whimbrel._compat.names import Status
+
+        if self._is_closed:
+            return Status.closed
+        if self._started is not None:
+            return Status.running
+        return Status.created if self._starting is None else Status.starting
 
     @property
     def _handle(self) -> Handle:

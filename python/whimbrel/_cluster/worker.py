@@ -10,6 +10,7 @@ from whimbrel import _core
 from whimbrel._cluster.arguments import count, listen_address, refuse
 from whimbrel._cluster.records import TaskState
 from whimbrel._cluster.service import Service
+from whimbrel._compat.settings import RESOURCES, SCHEDULER_ADDRESS, TEMPORARY_DIRECTORY, Settings
 from whimbrel._options import seconds
 
 
@@ -29,12 +30,17 @@ def plan_worker(
     refuse(owner, unsupported)
     if env and not processes:
         raise ValueError("env needs processes=True: threads share this process's environment")
+    settings = Settings()
+    settings.refuse_unsupported("worker", "nanny")
+    resources = settings.get(RESOURCES, resources)
+    if processes:
+        env = {**settings.executor_environment(), **(env or {})}
     return _core.WorkerPlan(
         processes=processes,
         slots=count(nthreads, "nthreads") or _core.available_slots(),
         memory_limit=str(memory_limit or 0),
         resources=[(name, float(amount)) for name, amount in (resources or {}).items()],
-        local_directory=local_directory,
+        local_directory=settings.get(TEMPORARY_DIRECTORY, local_directory),
         death_timeout_s=seconds(death_timeout, "death_timeout"),
         environment=[(name, str(value)) for name, value in (env or {}).items()],
     )
@@ -71,10 +77,9 @@ class Data(Mapping[Hashable, Any]):
 
 
 class Worker(Service[_core.WorkerHandle]):
-    """A worker whose tasks run on threads of this process: ``async with Worker(s.address) as w``.
+    """A worker whose tasks run on threads of this process: ``async with Worker(s.address) as w``."""
 
-    It also takes ``memory_limit``, ``resources``, ``local_directory`` and ``death_timeout``, as Dask's does.
-    """
+    _has_process = False
 
     def __init__(
         self,
@@ -88,15 +93,30 @@ class Worker(Service[_core.WorkerHandle]):
         port: int | str | None = None,
         protocol: str | None = None,
         contact_address: str | None = None,
-        **kwargs: Any,
+        memory_limit: str | float | None = "auto",
+        resources: Mapping[str, float] | None = None,
+        local_directory: str | os.PathLike[str] | None = None,
+        death_timeout: str | float | None = None,
+        env: Mapping[str, object] | None = None,
+        **unsupported: Any,
     ) -> None:
         if scheduler_port is not None:
             scheduler_ip = listen_address(None, scheduler_ip, scheduler_port)
         if scheduler_ip is None and scheduler_file is None:
-            scheduler_ip = os.environ.get("WHIMBREL_SCHEDULER")
+            scheduler_ip = os.environ.get("WHIMBREL_SCHEDULER") or Settings().get(SCHEDULER_ADDRESS)
         if (scheduler_ip is None) == (scheduler_file is None):
             raise ValueError("a Worker needs either its scheduler's address or a scheduler_file")
-        self._plan = plan_worker("Worker", processes=False, nthreads=nthreads, **kwargs)
+        self._plan = plan_worker(
+            type(self).__name__,
+            processes=self._has_process,
+            nthreads=nthreads,
+            memory_limit=memory_limit,
+            resources=resources,
+            local_directory=local_directory,
+            death_timeout=death_timeout,
+            env=env,
+            **unsupported,
+        )
         self._joining: dict[str, Any] = {
             "scheduler": scheduler_ip,
             "scheduler_file": scheduler_file,
@@ -160,4 +180,10 @@ class Worker(Service[_core.WorkerHandle]):
 
     def __repr__(self) -> str:
         state = "closed" if self._is_closed else "not started" if self._started is None else self.address
-        return f"<Worker {state}>"
+        return f"<{type(self).__name__} {state}>"
+
+
+class Nanny(Worker):
+    """A ``Worker`` whose tasks run in a process of their own, which is replaced if it dies."""
+
+    _has_process = True

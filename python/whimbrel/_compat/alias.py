@@ -96,6 +96,9 @@ class _Alias(ModuleType):
         if not (type(value) is _Alias and name in whimbrel.__all__):
             super().__setattr__(name, value)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return importlib.import_module, (self.__name__,)
+
     def __dir__(self) -> list[str]:
         return [*vars(self), *self.__all__]
 

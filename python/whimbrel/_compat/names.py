@@ -13,7 +13,7 @@ print = builtins.print
 
 
 class Status(enum.Enum):
-    """How a scheduler, worker or cluster stands. Whimbrel's are only ever created, starting, running or closed."""
+    """How a scheduler, worker or cluster stands. Ours are only created, starting, running or closed."""
 
     undefined = "undefined"
     created = "created"
