@@ -12,7 +12,7 @@ from dask.bag import core
 from dask.highlevelgraph import HighLevelGraph
 from dask.tokenize import tokenize
 from dask.utils import ensure_dict
-from tlz import groupby
+from tlz import groupby  # type: ignore[import-untyped]
 
 from whimbrel._shuffle import patches
 from whimbrel._shuffle.exchange import exchange

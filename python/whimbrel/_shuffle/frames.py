@@ -19,7 +19,7 @@ from whimbrel._shuffle.stages import workers_share_memory
 _METHODS = ("disk", "p2p", "simple", "tasks")
 
 
-class StagedShuffle(TaskShuffle):
+class StagedShuffle(TaskShuffle):  # type: ignore[misc]
     _parameters = [*TaskShuffle._parameters, "shared_memory"]  # noqa: RUF012
 
     def _layer(self) -> Any:

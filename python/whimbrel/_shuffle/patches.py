@@ -9,12 +9,9 @@ from __future__ import annotations
 import os
 import sys
 import threading
+from functools import partial
 
-TYPE_CHECKING = False
-if TYPE_CHECKING:
-    from importlib.machinery import ModuleSpec
-    from types import ModuleType
-    from typing import Any
+from whimbrel._imports import when_imported
 
 _PATCHER_OF = {
     "dask.array": "whimbrel._shuffle.arrays",
@@ -32,9 +29,8 @@ def claim(owner: object) -> None:
     with _lock:
         _claims.add(owner)
         _settle()
-    for package, patcher in _PATCHER_OF.items():
-        if sys.modules.get(package) is not None:
-            __import__(patcher)
+    for package in _PATCHER_OF:
+        _import_patcher(package)
 
 
 def release(owner: object) -> None:
@@ -56,39 +52,11 @@ def _settle() -> None:
         old, new = (theirs, ours) if _claims else (ours, theirs)
         if vars(owner).get(name) is old:
             setattr(owner, name, new)
-    # It stays for good, because removing a finder could make another thread's import skip the next one.
-    if _claims and _ImportWatcher not in sys.meta_path:
-        sys.meta_path.insert(0, _ImportWatcher)
 
 
-class _ImportWatcher:
-    """A finder that finds nothing itself, and imports a package's patcher once the package has been run."""
-
-    @classmethod
-    def find_spec(cls, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in _PATCHER_OF:
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(cls) + 1 :]:
-            if (spec := finder.find_spec(name, path, target)) is not None:
-                if spec.loader is not None:
-                    spec.loader = _WatchedLoader(spec.loader)  # type: ignore[assignment]
-                return spec
-        return None
-
-
-class _WatchedLoader:
-    def __init__(self, loader: Any) -> None:
-        self._loader = loader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._loader, name)
-
-    def exec_module(self, module: ModuleType) -> None:
-        assert module.__spec__ is not None
-        module.__loader__ = module.__spec__.loader = self._loader
-        self._loader.exec_module(module)
-        if _claims:
-            __import__(_PATCHER_OF[module.__name__])
+def _import_patcher(package: str) -> None:
+    if _claims and sys.modules.get(package) is not None:
+        __import__(_PATCHER_OF[package])
 
 
 def _renew_lock() -> None:
@@ -97,3 +65,5 @@ def _renew_lock() -> None:
 
 
 os.register_at_fork(after_in_child=_renew_lock)
+for _package in _PATCHER_OF:
+    when_imported(_package, partial(_import_patcher, _package))
