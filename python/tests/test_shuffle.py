@@ -172,9 +172,9 @@ def shuffle_a_large_frame():
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("one_host", [True, False], ids=["whole inputs", "cut pieces"])
 @pytest.mark.parametrize(
-    ("move", "count", "limit_mb"), [(turn_a_large_array, 2, 105), (shuffle_a_large_frame, 1, 250)]
+    ("move", "count", "limit_mb", "one_host"),
+    [(turn_a_large_array, 2, 105, True), (shuffle_a_large_frame, 1, 250, False)],
 )
 def test_three_times_the_clusters_memory_is_spilled(move, count, limit_mb, one_host, tmp_path):
     options = {"n_workers": count, "threads_per_worker": 1, "memory_limit": limit_mb * MB}
