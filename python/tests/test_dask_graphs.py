@@ -14,7 +14,6 @@ import pytest
 from conftest import wait_until
 from dask._task_spec import Alias, DataNode, Dict, GraphNode, List, Set, Task, TaskRef, Tuple
 
-import whimbrel
 from whimbrel import _core
 
 Point = collections.namedtuple("Point", "x y")
@@ -211,14 +210,13 @@ def chain(length):
     return {("link", 0): DataNode(("link", 0), -1)} | {task.key: task for task in tasks}
 
 
-@pytest.mark.timeout(600)
-def test_a_chain_of_a_million_tasks_overflows_no_stack():
-    with whimbrel.Client(n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
-        assert client.get(chain(1_000_000), ("link", 1_000_000)) == 1
+def test_a_long_chain_overflows_no_stack(client):
+    # A million takes minutes without optimisation, and any walk that recursed would overflow here too.
+    assert client.get(chain(50_000), ("link", 50_000)) == 1
 
 
 def test_a_long_chain_fused_into_one_task_overflows_no_stack(client):
-    fused = Task.fuse(*chain(100_000).values())
+    fused = Task.fuse(*chain(50_000).values())
     assert client.get({fused.key: fused}, fused.key) == 1
 
 

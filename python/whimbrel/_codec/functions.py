@@ -62,6 +62,11 @@ def _join_folders(path: tuple[str, ...], here: str) -> bytes:
 @functools.lru_cache(maxsize=64)
 def extend_path(context: bytes) -> None:
     """Appends the client's folders that exist here too, so that what is installed here goes first."""
+    if b"/whimbrel/_compat/path" in context:
+        # The client has called `whimbrel.install()`, so its tasks may import `distributed`.
+        from whimbrel._compat.alias import install
+
+        install()
     folders = (os.fsdecode(folder) for folder in context.split(b"\0"))
     sys.path.extend([folder for folder in folders if folder not in sys.path and os.path.exists(folder)])
     importlib.invalidate_caches()

@@ -50,12 +50,6 @@ def _await_collection(collection: Any) -> Generator[Any, None, Any]:
     return collection
 
 
-def _wait(x: Any, timeout: Any = None, return_when: str = "ALL_COMPLETED") -> Any:
-    from whimbrel._waiting import wait
-
-    return wait(x, timeout, return_when)
-
-
 class _Place(NamedTuple):
     """Something in Dask that can be read and written, where ``None`` stands for nothing."""
 
@@ -90,7 +84,6 @@ _ALWAYS = {
     _scheduler_name("distributed"): _GET,
     _scheduler_name("dask.distributed"): _GET,
     _attribute(dask.base.DaskMethodsMixin, "__await__"): _await_collection,
-    _attribute(dask.base, "wait"): _wait,
 }
 
 # Left alone, Dask picks "disk", which silently loses rows between hosts, or where `distributed` is
