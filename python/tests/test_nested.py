@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import sys
 import time
 
 import pytest
@@ -59,6 +60,26 @@ def test_resources_and_slots_come_back_however_the_task_ends(single, ending):
     wait_until(future.done)
     assert future.status == {"raise": "error", "cancel": "cancelled"}.get(ending, "finished")
     assert single.submit(abs, -1, resources={"key": 1}, pure=False).result(60) == 1
+
+
+def test_cancelling_a_task_that_waits_for_another_spares_its_executor(single):
+    def outer():
+        get_worker().survives = True
+        never = get_client().submit(abs, -1, resources={"absent": 1})
+        Event("waits").set()
+        never.result()
+
+    future = single.submit(outer)
+    assert Event("waits", client=single).wait(60)
+    future.cancel()
+    assert single.submit(lambda: get_worker().survives).result(60)
+
+
+def test_too_many_waiting_tasks_raise_and_do_not_hang():
+    with Client(n_workers=1, threads_per_worker=1, dashboard_address=None) as client:
+        client.run(lambda: setattr(sys.modules["whimbrel._executor.threads"], "MOST_SECEDED", 3))
+        with pytest.raises(RuntimeError, match="have seceded already"):
+            client.submit(fib, 10).result(60)
 
 
 def test_a_tasks_client_is_shared_and_is_not_the_users_default(single):

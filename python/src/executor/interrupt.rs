@@ -4,7 +4,10 @@
 
 use std::{
     ffi::c_long,
-    sync::atomic::{AtomicU64, Ordering::Relaxed},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
     thread::{self, Thread},
     time::{Duration, Instant},
 };
@@ -85,6 +88,30 @@ impl Target {
             frame = frame.getattr(intern!(py, "f_back"))?;
         }
         Ok(false)
+    }
+}
+
+/// Tells a wait on a task's thread that the task was interrupted, which also unparks that thread.
+pub(crate) struct Interruption {
+    target: Arc<Target>,
+    before: u64,
+}
+
+impl Interruption {
+    /// `None` outside a task.
+    pub(crate) fn watch() -> Option<Self> {
+        slot::current_target().map(|target| Self { before: target.interrupts(), target })
+    }
+
+    pub(crate) fn has_come(&self) -> bool {
+        self.target.interrupts() != self.before
+    }
+
+    pub(crate) fn raise(&self, py: Python<'_>) -> PyResult<()> {
+        if !self.has_come() {
+            return Ok(());
+        }
+        raise_pending(py).and(Err(Interrupted::new_err(())))
     }
 }
 

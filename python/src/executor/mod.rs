@@ -24,6 +24,7 @@ use whimbrel_worker::{
     process::{InProcess, PythonProcess},
 };
 
+pub(crate) use self::interrupt::Interruption;
 use self::link::Link;
 
 const PACKAGE: &str = "whimbrel._executor";

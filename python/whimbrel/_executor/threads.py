@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from whimbrel._executor.actors import Stage
 
 
+# A worker gives its executor 4,096 tasks at most, so with more waiting, what they wait for never starts.
+MOST_SECEDED = 4000
+
+
 class Executor(Host):
     link: _core.ExecutorLink
     parameter = "dask_worker"
@@ -29,6 +33,7 @@ class Executor(Host):
         super().__init__(self.worker.scheduler.address, flushes, owns_process)
         # Where its actors live, once it has any.
         self.stage: Stage | None = None
+        self._extra_threads = 0
 
     def serve(self) -> bool:
         """Returns when the worker is done with it, and says whether any task was still running."""
@@ -38,7 +43,7 @@ class Executor(Host):
             default.claim(self)
         self.link.ready(versions.installed())
         for _ in range(self.worker.nthreads):
-            self.add_slot_thread()
+            self.start_thread("slot", self._run_slot)
         try:
             return self.link.serve(self._on_call, self._on_serialise)
         finally:
@@ -51,6 +56,13 @@ class Executor(Host):
             self._wind_down()
 
     def add_slot_thread(self) -> None:
+        """Fills the slot of a task that secedes."""
+        if self._extra_threads >= MOST_SECEDED:
+            raise RuntimeError(
+                f"{MOST_SECEDED} tasks on this worker have seceded already\n"
+                "hint: give deeper tasks a higher priority, so that fewer wait at once"
+            )
+        self._extra_threads += 1
         self.start_thread("slot", self._run_slot)
 
     def crash(self) -> None:
