@@ -69,6 +69,8 @@ def differences(name, theirs, ours):
     offered = inspect.signature(ours).parameters
     for position, want in enumerate(wanted.values()):
         offer = offered.get(want.name)
+        if want.name == "self":
+            continue
         if want.kind in (want.VAR_KEYWORD, want.VAR_POSITIONAL) or (name in PARTIAL and offer is None):
             continue
         if offer is None:
@@ -85,7 +87,8 @@ def differences(name, theirs, ours):
 
 def is_same_default(theirs, ours):
     """We write None for an empty container, and have our own `no_default`."""
-    return repr(theirs) == repr(ours) or (ours is None and theirs == {})
+    texts = {re.sub(" at 0x[0-9a-f]+", "", repr(default)) for default in (theirs, ours)}
+    return len(texts) == 1 or (ours is None and theirs == {})
 
 
 @pytest.mark.with_distributed
@@ -107,7 +110,7 @@ def test_names_and_signatures_are_those_of_distributed(client):
             found.append(f"{name} is missing")
         elif name not in UNSUPPORTED | NOT_CONSTRUCTED:
             found.extend(differences(name, getattr(theirs, member), getattr(ours, member)))
-    assert found == []
+    assert not found, "\n".join(found)
     assert pairs.keys() >= UNSUPPORTED
 
 

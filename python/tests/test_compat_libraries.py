@@ -169,12 +169,13 @@ def test_closing_the_client_restores_the_libraries(run_script, client_is_first):
 
         client = start() if sys.argv[1] == "True" else None
         import dask.array as da, joblib, numpy as np
+        from dask.base import wait
         from dask.utils import get_scheduler_lock
         from xarray.backends.locks import _get_lock_maker, get_dask_scheduler
         client = client or start()
 
         def are_changed():
-            functions = da.store, get_scheduler_lock, _get_lock_maker, get_dask_scheduler
+            functions = da.store, wait, get_scheduler_lock, _get_lock_maker, get_dask_scheduler
             changed = {"whimbrel/_compat" in f.__code__.co_filename for f in functions}
             return changed | {"dask" in joblib.parallel.BACKENDS}
 

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import sys
 
 import dask
 import pytest
@@ -54,6 +55,17 @@ def test_a_local_cluster_follows_the_configuration(tmp_path):
         assert client.submit(os.getenv, "COLOUR").result() == "red"
         assert client.submit(lambda: dask.config.get("array.chunk-size")).result() == "3 MiB"
         assert crashes(client, tmp_path / "runs") == 2
+
+
+def test_an_executor_has_the_settings_without_importing_dask():
+    def look():
+        return whimbrel.get_client()._timeout, "dask" in sys.modules
+
+    with (
+        dask.config.set({"distributed.comm.timeouts.connect": "45s"}),
+        whimbrel.Client(**ONE_WORKER) as client,
+    ):
+        assert client.submit(look).result() == (45, False)
 
 
 def test_an_argument_goes_before_a_setting():

@@ -24,7 +24,7 @@ SUBMODULES = frozenset(
         *("diagnostics", "diagnostics.plugin", "diagnostics.progressbar", "diagnostics.task_stream"),
     }
 )
-_OUR_OWN = {"install", "native"}
+_PUBLIC = sorted(whimbrel._MODULES.keys() - {"__version__", "install", "native"})
 
 _lock = threading.RLock()
 
@@ -80,10 +80,9 @@ class _Alias(ModuleType):
     def __getattr__(self, name: str) -> Any:
         from whimbrel._compat import internals
 
-        public = [name for name in whimbrel.__all__ if name not in _OUR_OWN]
         if name == "__all__":
-            return public
-        if name in public:
+            return list(_PUBLIC)
+        if name in _PUBLIC:
             return getattr(whimbrel, name)
         if f"{self.__name__}.{name}".partition(".")[2] in SUBMODULES:
             return importlib.import_module(f"{self.__name__}.{name}")
@@ -93,7 +92,7 @@ class _Alias(ModuleType):
 
     def __setattr__(self, name: str, value: object) -> None:
         # Importing the submodule `worker_client` must not hide the function of that name.
-        if not (type(value) is _Alias and name in whimbrel.__all__):
+        if not (type(value) is _Alias and name in _PUBLIC):
             super().__setattr__(name, value)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -89,7 +89,8 @@ class Compatible(Workers, Coordinating):
         graph = dict(collection.__dask_graph__())
         known = self._connection.tasks(list(graph)).wait()
         client = cast("Client", self)
-        futures = {task["key"]: Future(task["key"], client) for task in known if task["status"] != "released"}
+        keys = [task["key"] for task in known if task["status"] != "released"]
+        futures: dict[Any, Future[Any]] = {key: Future(key, client) for key in keys}
         if not futures:
             return collection
         rebuild, arguments = collection.__dask_postpersist__()

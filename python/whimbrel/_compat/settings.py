@@ -51,7 +51,7 @@ class Settings:
     """What the user has set, as it stands now."""
 
     def __init__(self) -> None:
-        if "dask" not in sys.modules and (_INHERITED in os.environ or _files_hold_settings()):
+        if "dask" not in sys.modules and _files_hold_settings():
             try:  # noqa: SIM105, as `contextlib` is slow to import.
                 import dask  # noqa: F401
             except ImportError:
@@ -158,6 +158,12 @@ def _place(values: dict[str, Any], path: list[str], value: object) -> None:
 
 def _from_environment() -> dict[str, Any]:
     values: dict[str, Any] = {}
+    if inherited := os.environ.get(_INHERITED):
+        import base64
+        import json
+
+        for name, value in json.loads(base64.urlsafe_b64decode(inherited)).items():
+            _place(values, name.split("."), value)
     for name in os.environ:
         if name.startswith("DASK_"):
             _place(values, name.removeprefix("DASK_").lower().split("__"), _interpret(os.environ[name]))
