@@ -9,8 +9,6 @@ import textwrap
 import pytest
 from conftest import PATIENCE_S
 
-pytestmark = pytest.mark.both_ways
-
 DESCRIBE = """
 import __main__, sys
 print(sys.argv, __name__, __main__.__file__, __package__, sys.path[0], sys.flags.optimize, sorted(globals()))
@@ -90,15 +88,18 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.both_ways
 def test_a_script_for_dask_runs_unchanged(python):
     assert python("-m", "whimbrel", "job.py", job=PROGRAM, helper=HELPER) == (0, "whimbrel._client\n", "")
 
 
+@pytest.mark.both_ways
 def test_install_does_the_same(python):
     job = "import whimbrel; whimbrel.install(); whimbrel.install()\n" + PROGRAM
     assert python("job.py", job=job, helper=HELPER) == (0, "whimbrel._client\n", "")
 
 
+@pytest.mark.both_ways
 def test_install_reaches_workers_that_started_without_it(daemons, run_script):
     scheduler = daemons.scheduler()
     daemons.worker(scheduler.address)
@@ -126,6 +127,7 @@ def test_install_reaches_workers_that_started_without_it(daemons, run_script):
     )
 
 
+@pytest.mark.both_ways
 def test_what_the_stand_in_lacks_is_named(python):
     job = """
         import importlib, pytest

@@ -13,8 +13,6 @@ from conftest import PATIENCE_S, wait_until
 import whimbrel
 from whimbrel._compat.settings import REFUSED, WORKER_TTL, Settings
 
-pytestmark = pytest.mark.both_ways
-
 ONE_WORKER = {"n_workers": 1, "threads_per_worker": 1, "dashboard_address": None}
 
 DESCRIBE = """
@@ -39,6 +37,7 @@ def crashes(client, path):
     return len(path.read_text())
 
 
+@pytest.mark.both_ways
 def test_a_local_cluster_follows_the_configuration(tmp_path):
     settings = {
         "distributed.scheduler.allowed-failures": 1,
