@@ -5,8 +5,9 @@ use std::{collections::HashMap, mem, sync::Arc};
 use pyo3::{
     exceptions::{PyException, PyTypeError, PyValueError},
     prelude::*,
-    types::{PyDict, PyList, PyTuple},
+    types::{PyDict, PyList, PyRange, PyTuple},
 };
+use rustc_hash::FxHashMap;
 use whimbrel_client::raw::{FunctionHandle, Hold, Naming, NewTask, Scattered};
 use whimbrel_protocol::{
     Blob, ClientId, Digest, Key,
@@ -102,8 +103,12 @@ impl<'py> Call<'_, 'py> {
         let (py, connection) = (iterables.py(), self.connection);
         let client = connection.ready(py)?;
         let mut columns = iterables.iter().map(|column| column.try_iter()).collect::<PyResult<Vec<_>>>()?;
-        // A generator may refill one object between its rows.
-        let is_lazy = iterables.iter().any(|column| column.len().is_err());
+        // Any other iterable runs code between its rows, which may refill one object.
+        let is_lazy = !iterables.iter().all(|column| {
+            column.is_exact_instance_of::<PyList>()
+                || column.is_exact_instance_of::<PyTuple>()
+                || column.is_exact_instance_of::<PyRange>()
+        });
         let prefix = if let Keys::Prefixed(prefix) = keys { Some(prefix.as_str()) } else { None };
         let renames = prefix.filter(|_| self.function.is_instance_of::<Native>());
         let mut prepared = match self.prepare(prefix) {
@@ -190,17 +195,35 @@ impl<'py> Call<'_, 'py> {
         &self,
         naming: Naming,
         arguments: Arguments<'py>,
-        constants: &mut HashMap<Digest, Hold>,
+        constants: &mut HashMap<(Digest, u32), Hold>,
     ) -> PyResult<NewTask> {
+        // An input that repeats arrives as one object, so equal objects are numbered apart.
+        let (mut copies, mut counts) = (FxHashMap::default(), FxHashMap::default());
         let inputs = arguments.inputs.iter().map(|input| match input {
             Input::Future(future) => Future::hold_through(future, Some(self.connection)),
             Input::Constant(constant) => {
-                let submit = || self.connection.raw().constant(constant.value.clone());
-                Ok(constants.entry(constant.digest).or_insert_with(submit).clone())
+                let copy = *copies.entry(Arc::as_ptr(constant)).or_insert_with(|| {
+                    *counts.entry(constant.digest).and_modify(|count| *count += 1).or_insert(0)
+                });
+                let submit = || self.constant(constant.value.clone(), copy);
+                Ok(constants.entry((constant.digest, copy)).or_insert_with(submit).clone())
             }
         });
         let inputs = inputs.collect::<PyResult<_>>()?;
         Ok(NewTask { naming, arguments: arguments.bytes.into(), inputs, watched: true })
+    }
+
+    /// Each `copy` of one value has a key of its own.
+    fn constant(&self, value: Blob, copy: u32) -> Hold {
+        let core = self.connection.raw();
+        if copy == 0 {
+            return core.constant(value);
+        }
+        let code = copy.to_le_bytes().to_vec().into();
+        let function = core.define(Function::new(Runtime::Constant, "constant", code, Blob::default()));
+        let task =
+            NewTask { naming: Naming::Pure, arguments: value, inputs: Default::default(), watched: true };
+        core.submit(&function, &Arc::default(), task)
     }
 
     /// A hold on a task that was never sent.

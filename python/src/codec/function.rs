@@ -137,8 +137,16 @@ pub(crate) fn is_reusable(function: &Function) -> bool {
     function.code.first() == Some(&1)
 }
 
-pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResult<Bound<'py, PyAny>> {
+/// Lets this process import what the function's client can.
+pub(crate) fn extend_path(py: Python<'_>, function: &Function) -> PyResult<()> {
     static EXTEND_PATH: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+    if !function.context.is_empty() {
+        EXTEND_PATH.import(py, FUNCTIONS, "extend_path")?.call1((PyBytes::new(py, &function.context),))?;
+    }
+    Ok(())
+}
+
+pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResult<Bound<'py, PyAny>> {
     static WITNESS: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let key = (std::thread::current().id(), code_version(), function.digest);
     let known = LOADED.get(&key);
@@ -149,9 +157,7 @@ pub(crate) fn load_function<'py>(py: Python<'py>, function: &Function) -> PyResu
         return Ok(copy.bind(py).clone());
     }
 
-    if !function.context.is_empty() {
-        EXTEND_PATH.import(py, FUNCTIONS, "extend_path")?.call1((PyBytes::new(py, &function.context),))?;
-    }
+    extend_path(py, function)?;
     let loaded =
         decode_value(py, function.code.get(1..).ok_or_else(|| malformed("a function has no code"))?)?;
     if !is_reusable(function) && known.is_none() {

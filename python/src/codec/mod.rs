@@ -20,8 +20,9 @@ use pyo3::{prelude::*, types::PyBytes};
 pub(crate) use self::{
     arguments::{Arguments, CONSTANT_FROM_BYTES, Encoder, Input, decode_arguments},
     failure::{decode_exception, encode_exception},
-    function::{code_version, 
-        encode_function, encode_function_as, encode_shared, encode_stateless, is_reusable, load_function,
+    function::{
+        code_version, encode_function, encode_function_as, encode_shared, encode_stateless, extend_path,
+        is_reusable, load_function,
     },
     layout::Encoded,
     value::{decode_mapping, decode_value, encode_value, estimate_size},

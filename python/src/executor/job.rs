@@ -1,6 +1,6 @@
 //! One job, from its bytes to its product.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use pyo3::{
     exceptions::{PyException, PyMemoryError},
@@ -26,15 +26,45 @@ pub(super) struct Returned<'py> {
     actor: bool,
 }
 
-pub(super) fn load<'py>(
+/// Calls the job's function. `start` leaves out the loading of that, since its imports say nothing of
+/// the next task. The inputs are let go on return, so that their segments can be reused once the job
+/// is reported.
+pub(super) fn call<'py>(
+    py: Python<'py>,
+    link: &Link,
+    job: &Started<Held>,
+    inputs: impl IntoIterator<Item = Given<Held>>,
+    start: &mut Option<Instant>,
+) -> PyResult<Object<'py>> {
+    let (definition, version) = (&*job.definition, codec::code_version());
+    let kept = definition.loaded.lock().as_ref().filter(|(then, _)| *then == version).map(|(_, f)| f.get(py));
+    let mut inputs = inputs.into_iter().peekable();
+    if kept.is_none() && inputs.peek().is_some() {
+        codec::extend_path(py, &definition.function)?;
+    }
+    let began = *start.insert(Instant::now());
+    // A script's class takes the state that was loaded last, and an input's is older than the function's.
+    let objects = decode_inputs(py, inputs)?;
+    let function = match kept {
+        Some(function) => function,
+        None => {
+            *start = None;
+            let loading = Instant::now();
+            let function = load(py, link, definition, version)?;
+            *start = Some(began + loading.elapsed());
+            function
+        }
+    };
+    let (args, kwargs) = codec::decode_arguments(py, &job.arguments, &objects)?;
+    function.call(args, kwargs.as_ref())
+}
+
+fn load<'py>(
     py: Python<'py>,
     link: &Link,
     definition: &Definition<Held>,
+    version: u64,
 ) -> PyResult<Object<'py>> {
-    let version = codec::code_version();
-    if let Some((_, loaded)) = definition.loaded.lock().as_ref().filter(|(then, _)| *then == version) {
-        return Ok(loaded.get(py));
-    }
     let function = codec::load_function(py, &definition.function)?;
     if codec::is_reusable(&definition.function) {
         *definition.loaded.lock() = Some((version, link.bin.hold(function.clone())));
@@ -42,13 +72,10 @@ pub(super) fn load<'py>(
     Ok(function)
 }
 
-/// The inputs are let go on return, so that their segments can be reused once the job is reported.
-pub(super) fn call<'py>(
-    function: &Object<'py>,
-    job: &Started<Held>,
-    inputs: impl IntoIterator<Item = Given<Held>>,
-) -> PyResult<Object<'py>> {
-    let py = function.py();
+fn decode_inputs<'py>(
+    py: Python<'py>,
+    inputs: impl Iterator<Item = Given<Held>>,
+) -> PyResult<SmallVec<[Object<'py>; 4]>> {
     let mut objects = SmallVec::<[Object<'py>; 4]>::new();
     for input in inputs {
         let object = match input {
@@ -63,8 +90,7 @@ pub(super) fn call<'py>(
         };
         objects.push(object);
     }
-    let (args, kwargs) = codec::decode_arguments(py, &job.arguments, &objects)?;
-    function.call(args, kwargs.as_ref())
+    Ok(objects)
 }
 
 impl<'py> Returned<'py> {

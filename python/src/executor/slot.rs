@@ -114,7 +114,6 @@ impl<'py> Slot<'_, 'py> {
         drop(value);
     }
 
-    /// The clock starts once the function is loaded, since its imports say nothing of the next task.
     fn attempt(
         &self,
         inputs: impl IntoIterator<Item = Given<Held>>,
@@ -122,10 +121,7 @@ impl<'py> Slot<'_, 'py> {
     ) -> PyResult<Returned<'py>> {
         let job = self.current.job.borrow();
         let job = job.as_ref().expect("the job was just put there");
-        let value = job::load(self.py, self.link, &job.definition).and_then(|function| {
-            *start = Some(Instant::now());
-            job::call(&function, job, inputs)
-        });
+        let value = job::call(self.py, self.link, job, inputs, start);
         if !self.link.origin.is_here() {
             self.end_forked_child(value.err());
         }
