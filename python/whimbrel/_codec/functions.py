@@ -7,9 +7,13 @@ import functools
 import importlib
 import os
 import sys
+import threading
 from typing import Any
 
 from whimbrel._codec.witness import Fact, Witness
+
+_added_folders: set[str] = set()
+_path_lock = threading.Lock()
 
 
 def funcname(function: Any) -> str:
@@ -55,18 +59,50 @@ def search_path() -> bytes:
 
 @functools.lru_cache(maxsize=1)
 def _join_folders(path: tuple[str, ...], here: str) -> bytes:
-    folders = (os.path.normpath(os.path.join(here, entry)) for entry in (*path, here))
-    return b"\0".join(os.fsencode(folder) for folder in dict.fromkeys(folders) if os.path.isabs(folder))
+    """Each starts with "?" if it does not exist. The last is the working directory, or empty."""
+    folders = dict.fromkeys(os.path.normpath(os.path.join(here, entry)) for entry in path)
+    marked = [f if os.path.exists(f) else f"?{f}" for f in folders if os.path.isabs(f)]
+    return b"\0".join(map(os.fsencode, (*marked, here)))
 
 
 @functools.lru_cache(maxsize=64)
 def extend_path(context: bytes) -> None:
-    """Appends the client's folders that exist here too, so that what is installed here goes first."""
+    """Adds the client's folders that exist here too.
+
+    If all do, and it has this standard library, they go where the client has them, so that a name means
+    the same module on both sides. Otherwise they go last, after what is installed here.
+    """
     if b"/whimbrel/_compat/path" in context:
         # The client has called `whimbrel.install()`, so its tasks may import `distributed`.
         from whimbrel._compat.alias import install
 
         install()
-    folders = (os.fsdecode(folder) for folder in context.split(b"\0"))
-    sys.path.extend([folder for folder in folders if folder not in sys.path and os.path.exists(folder)])
+    *marked, here = map(os.fsdecode, context.split(b"\0"))
+    folders = [folder.removeprefix("?") for folder in marked]
+    is_alike = os.path.dirname(os.__file__) in folders and all(
+        folder.startswith("?") or os.path.exists(folder) for folder in marked
+    )
+    with _path_lock:
+        path = list(sys.path)
+        # With `processes=False` it is this very path.
+        if is_alike and context != search_path():
+            _merge(path, folders)
+        for folder in (*folders, here):
+            if folder not in path and os.path.exists(folder):
+                path.append(folder)
+        _added_folders.update(folder for folder in path if folder not in sys.path)
+        sys.path[:] = path
     importlib.invalidate_caches()
+
+
+def _merge(path: list[str], folders: list[str]) -> None:
+    """Puts each folder before the one that follows it in `folders`. This process's own keep their places."""
+    following = None
+    for folder in reversed(folders):
+        if folder in path and folder in _added_folders:
+            path.remove(folder)
+        if folder not in path:
+            if not os.path.exists(folder):
+                continue
+            path.insert(len(path) if following is None else path.index(following), folder)
+        following = folder

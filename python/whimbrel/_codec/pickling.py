@@ -6,12 +6,16 @@ lambda or an instance of a script's class, is pickled again with cloudpickle.
 
 from __future__ import annotations
 
+import functools
 import pickle
 import sys
 from types import FunctionType
 from typing import Any
 
 from whimbrel._codec.arrays import reduce_array
+
+# By class, where the generators behind `random.random` and `numpy.random.rand` are.
+_GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
 
 
 class _NotImportableError(Exception):
@@ -48,7 +52,33 @@ class Parts:
             from whimbrel._codec.exceptions import reduce_exception
 
             return reduce_exception(obj)
+        place = _GLOBAL_GENERATORS.get(cls.__name__)
+        if place and obj is getattr(sys.modules.get(place[0]), place[1], None):
+            # Each task would draw the same numbers from a copy.
+            return _look_up, place
+        if cls is functools._lru_cache_wrapper and not is_importable(obj):
+            return _cache, (obj.__wrapped__, obj.cache_parameters()), _state(obj, "cache_parameters")
+        if issubclass(cls, functools.cached_property):
+            return _cached_property, (cls, obj.func), _state(obj, "lock")
         return NotImplemented
+
+
+def _look_up(module: str, name: str) -> Any:
+    return getattr(__import__(module, fromlist=[name]), name)
+
+
+def _cache(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(cls: Any, function: Any) -> Any:
+    made = cls.__new__(cls)
+    functools.cached_property.__init__(made, function)
+    return made
+
+
+def _state(obj: object, without: str) -> dict[str, Any]:
+    return {name: value for name, value in vars(obj).items() if name != without}
 
 
 def modules_by_value() -> set[str]:

@@ -8,6 +8,7 @@ from whimbrel import _core
 from whimbrel._dask import default
 from whimbrel._executor import versions, worker
 from whimbrel._executor.host import Host
+from whimbrel._imports import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -41,7 +42,13 @@ class Executor(Host):
             worker.bind_process(self.worker)
             # A Dask collection that a task computes then runs on the cluster.
             default.claim(self)
+        when_imported("multiprocessing.reduction", _serve_children)
         self.link.ready(versions.installed())
+        if self.owns_process:
+            # Most first tasks need these, and are still on their way. No slot runs yet, so no task can
+            # fork in the middle of an import.
+            __import__("whimbrel._codec.functions")
+            __import__("whimbrel._codec.by_value")
         for _ in range(self.worker.nthreads):
             self.start_thread("slot", self._run_slot)
         try:
@@ -91,3 +98,9 @@ class Executor(Host):
             self.link.serialise(request, resident)
         except BaseException as error:
             self.link.fail(request, error)
+
+
+def _serve_children() -> None:
+    from whimbrel._executor.children import install
+
+    install()
