@@ -149,6 +149,8 @@ class as_completed:
         return self
 
     def __next__(self) -> Any:
+        if self.loop is not None:
+            self._check_loop()
         future = self._pop() or run_blocking(self._next_ended(), self._time_left())
         if future is None:
             raise StopIteration
@@ -160,6 +162,8 @@ class as_completed:
         return self
 
     async def __anext__(self) -> Any:
+        if self.loop is not None:
+            self._check_loop()
         future = self._pop() or await run_async(self._next_ended(), self._time_left())
         if future is None:
             raise StopAsyncIteration
@@ -168,6 +172,12 @@ class as_completed:
     def __repr__(self) -> str:
         self.has_ready()
         return f"<as_completed: waiting={len(self._watcher)} done={len(self._ready)}>"
+
+    def _check_loop(self) -> None:
+        import asyncio
+
+        if getattr(self.loop, "asyncio_loop", self.loop) is not asyncio._get_running_loop():
+            raise ValueError("as_completed(loop=...) is not the running loop\nhint: leave loop out")
 
     def _time_left(self) -> float | None:
         return None if self._deadline is None else self._deadline - time.monotonic()

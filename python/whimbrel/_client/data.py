@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterator, MappingView
 from typing import Any
 
 from whimbrel import _core
@@ -14,6 +15,8 @@ from whimbrel._options import Duration, NoDefault, Workers, no_default, whole_nu
 from whimbrel._steps import Steps, just
 
 _SEQUENCES = (list, tuple, set, frozenset)
+# A subclass that holds a future comes back as its built-in base.
+_OTHER_CONTAINERS: Any = (*_SEQUENCES, deque, MappingView)
 _WORKER_POLL_S = 0.05
 
 
@@ -27,10 +30,11 @@ class Data(Queries):
     ) -> Any:
         """Waits for the futures, and returns ``futures`` with each replaced by its result.
 
-        They may be nested in lists, tuples, sets and dicts, beside other values. An iterator gives a
-        generator. The first failure is raised, unless ``errors`` is "skip": then failed futures are
-        left out of a list at the top, and are None elsewhere. Values come straight from workers
-        that can be reached, and otherwise through the scheduler, whatever ``direct`` says.
+        They may be nested in lists, tuples, sets, deques and dicts, beside other values. A dict's view
+        gives a list, and an iterator a generator. The first failure is raised, unless ``errors`` is
+        "skip": then futures that failed, or whose results cannot be brought here, are left out of a
+        list at the top, and are None elsewhere. Values come straight from workers that can be
+        reached, and otherwise through the scheduler, whatever ``direct`` says.
         """
         if errors not in ("raise", "skip"):
             raise ValueError(f"errors={errors!r} must be 'raise' or 'skip'")
@@ -62,18 +66,25 @@ class Data(Queries):
     def _gather_finished(self, futures: Any) -> Steps[Any]:
         found = _nested_futures(futures)
         yield _core.ended(found)
-        while True:
-            finished = tuple(future for future in found if future.status == "finished")
+        results: dict[Future[Any], Any] = {}
+        batches = [found]
+        while batches:
+            batch = tuple(future for future in batches.pop() if future.status == "finished")
+            operation = self._connection.gather(batch)
             try:
-                results = dict(zip(finished, (yield self._connection.gather(finished)), strict=True))
-                break
-            except Exception:
-                # A result may be lost, and its task fail, between the wait and the fetch.
-                if all(future.status == "finished" for future in finished):
+                results.update(zip(batch, (yield operation), strict=True))
+            except Exception as error:
+                from whimbrel._errors import ClosedClientError
+
+                if isinstance(error, ClosedClientError):
                     raise
-                yield _core.ended(found)
-        if type(futures) is list:
-            futures = [item for item in futures if not isinstance(item, Future) or item in results]
+                # A result has been lost since the wait, or will not pickle or load. Halving finds it.
+                yield _core.ended(batch)
+                if half := len(batch) // 2:
+                    batches += [batch[half:], batch[:half]]
+        if isinstance(futures, list | MappingView):
+            items: Any = futures
+            futures = [item for item in items if not isinstance(item, Future) or item in results]
         return _replace(futures, results.get)
 
     def scatter(
@@ -202,4 +213,13 @@ def _replace(value: Any, replacement: Callable[[Future[Any]], Any]) -> Any:
         for key, item in value.items():
             replaced[key] = _replace(item, replacement)
         return replaced
+    if isinstance(value, _OTHER_CONTAINERS):
+        before = list(value)
+        after = [_replace(item, replacement) for item in before]
+        if isinstance(value, MappingView):
+            return after
+        if any(new is not old for old, new in zip(before, after, strict=True)):
+            if isinstance(value, deque):
+                return deque(after, value.maxlen)
+            return next(kind for kind in _SEQUENCES if isinstance(value, kind))(after)
     return value
