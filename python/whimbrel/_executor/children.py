@@ -16,7 +16,7 @@ def install() -> None:
     """Sends by value only what ``multiprocessing`` would have refused."""
     from multiprocessing.reduction import ForkingPickler
 
-    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign, assignment]
+    ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
 
 
 def _reduce(_: object, obj: Any) -> Any:
