@@ -95,7 +95,7 @@ async fn asked(listener: &Listener, contact: &Contact) -> Link {
     let mut link = accept(listener).await;
     assert_eq!(link.reader.recv::<DataRequest>().await.unwrap(), DataRequest::Identify);
     link.writer.send(&DataReply::Identity(contact.id)).await.unwrap();
-    assert!(matches!(link.reader.recv().await.unwrap(), DataRequest::Get(_)));
+    assert!(matches!(link.reader.recv().await.unwrap(), DataRequest::Get(..)));
     link
 }
 

@@ -10,7 +10,7 @@ use std::{
 use parking_lot::Mutex;
 
 use crate::{
-    Address, Blob, Error, Lease, Link, Mapping, Reader, Secret, TaskId, WorkerId,
+    Address, Blob, ClusterId, Error, Lease, Link, Mapping, Reader, Secret, TaskId, WorkerId,
     message::{Body, Contact, DataReply, DataRequest, Failure, Fetched, Hello},
 };
 
@@ -27,6 +27,7 @@ pub struct Dialer(Arc<Routes>);
 
 struct Routes {
     scheduler: Mutex<Address>,
+    cluster: Mutex<ClusterId>,
     secret: Secret,
     idle: Mutex<VecDeque<(WorkerId, Link)>>,
     /// Workers that were last reached only by a tunnel.
@@ -34,14 +35,25 @@ struct Routes {
 }
 
 impl Dialer {
-    pub fn new(scheduler: Address, secret: Secret) -> Self {
+    pub fn new(scheduler: Address, cluster: ClusterId, secret: Secret) -> Self {
         let (idle, tunnelled) = Default::default();
-        Self(Arc::new(Routes { scheduler: scheduler.into(), secret, idle, tunnelled }))
+        Self(Arc::new(Routes {
+            scheduler: scheduler.into(),
+            cluster: cluster.into(),
+            secret,
+            idle,
+            tunnelled,
+        }))
     }
 
     /// For a scheduler that came back elsewhere.
     pub fn set_scheduler(&self, scheduler: Address) {
         *self.0.scheduler.lock() = scheduler;
+    }
+
+    /// For a worker that has joined another cluster.
+    pub fn set_cluster(&self, cluster: ClusterId) {
+        *self.0.cluster.lock() = cluster;
     }
 
     /// Closes idle links to a worker that is gone.
@@ -51,11 +63,12 @@ impl Dialer {
     }
 
     pub async fn dial(&self, contact: &Contact) -> Result<DataLink, Error> {
+        let cluster = *self.0.cluster.lock();
         let link = match self.take_idle(contact.id) {
             Some(link) => link,
             None => self.open(contact).await?,
         };
-        Ok(DataLink { link, worker: contact.id, dialer: self.clone() })
+        Ok(DataLink { link, cluster, worker: contact.id, dialer: self.clone() })
     }
 
     /// Dials `address`, and checks that this very worker answers.
@@ -126,6 +139,7 @@ async fn identified(mut link: Link, address: &Address, worker: WorkerId) -> Resu
 /// was answered in full, so a request can be dropped at any point.
 pub struct DataLink {
     link: Link,
+    cluster: ClusterId,
     worker: WorkerId,
     dialer: Dialer,
 }
@@ -167,7 +181,7 @@ impl DataLink {
 
     /// Asks for results, for a caller that takes each stream or descriptor itself.
     pub async fn fetch(mut self, tasks: &[TaskId]) -> Result<Fetch, Error> {
-        self.link.writer.send(&DataRequest::Get(tasks.to_vec())).await?;
+        self.link.writer.send(&DataRequest::Get(self.cluster, tasks.to_vec())).await?;
         Ok(Fetch { link: self, announced: Vec::new().into_iter(), left: tasks.len() })
     }
 
@@ -180,7 +194,7 @@ impl DataLink {
         };
         for values in values.chunks(1024) {
             let bodies = values.iter().map(|(task, value)| (*task, body(value))).collect();
-            self.link.writer.send(&DataRequest::Put(bodies)).await?;
+            self.link.writer.send(&DataRequest::Put(self.cluster, bodies)).await?;
             for (_, value) in values.iter().filter(|(_, value)| streamed(value)) {
                 self.link.writer.write_raw(value).await?;
             }

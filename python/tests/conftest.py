@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 import signal
 import subprocess
 import sys
@@ -42,6 +43,18 @@ def require(present, name):
     """Skips the test for want of ``name``."""
     if not present:
         pytest.skip(f"needs {name}")
+
+
+def small_disk(parent, size):
+    """A folder, and the prefix for a command that is to see a disk of that size there."""
+    disk = parent / "disk"
+    disk.mkdir()
+    mount = f'mount -t tmpfs -o size={size} tmpfs "$0" && exec "$@"'
+    prefix = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(disk))
+    require(
+        shutil.which("unshare") and subprocess.run([*prefix, "true"]).returncode == 0, "a mount namespace"
+    )
+    return disk, prefix
 
 
 @pytest.hookimpl(wrapper=True)

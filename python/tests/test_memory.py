@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import require, wait_until
+from conftest import require, small_disk, wait_until
 
 import whimbrel
 
@@ -126,12 +126,7 @@ def test_results_are_spilled_out_of_the_way_of_a_growing_executor(tmp_path):
 
 @pytest.mark.parametrize("size_bytes", [10 * MB, 200_000], ids=["large", "small"])
 def test_on_a_full_disk_every_future_ends_and_work_goes_on_once_there_is_room(daemons, tmp_path, size_bytes):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = 'mount -t tmpfs -o size=500m tmpfs "$0" && exec "$@"'
-    on_small_disk = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(disk))
-    works = shutil.which("unshare") and subprocess.run([*on_small_disk, "true"]).returncode == 0
-    require(works, "a mount namespace")
+    disk, on_small_disk = small_disk(tmp_path, "500m")
 
     def fill_disk():
         with open(disk / "filler", "wb") as file:

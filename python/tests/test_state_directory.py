@@ -1,12 +1,10 @@
 """A scheduler with a state directory, as a Python client sees it."""
 
 import operator
-import shutil
-import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import require, wait_until
+from conftest import small_disk, wait_until
 
 import whimbrel
 
@@ -55,13 +53,8 @@ def test_the_journal_shrinks_with_the_live_work_and_is_private(daemons, tmp_path
 
 
 def test_a_full_disk_refuses_new_work_until_there_is_room(daemons, tmp_path):
-    disk = tmp_path / "disk"
-    disk.mkdir()
-    mount = 'mount -t tmpfs -o size=1m tmpfs "$0" && exec "$@"'
-    on_small_disk = ("unshare", "--map-root-user", "--mount", "sh", "-c", mount, str(disk))
-    works = shutil.which("unshare") and subprocess.run([*on_small_disk, "true"]).returncode == 0
-    require(works, "a mount namespace")
-    scheduler = daemons.scheduler("--state-dir", disk / "state", prefix=on_small_disk)
+    disk, prefix = small_disk(tmp_path, "1m")
+    scheduler = daemons.scheduler("--state-dir", disk / "state", prefix=prefix)
     daemons.worker(scheduler.address)
     filler = Path(f"/proc/{scheduler.pid}/root{disk}/filler")
 
@@ -82,3 +75,34 @@ def test_a_full_disk_refuses_new_work_until_there_is_room(daemons, tmp_path):
         assert before.result() == bytes(10_000)
         filler.unlink()
         wait_until(lambda: attempt() is None)
+
+
+def test_a_journal_that_fills_its_own_disk_refuses_without_blocking_and_recovers(daemons, tmp_path):
+    disk, prefix = small_disk(tmp_path, "1m")
+    scheduler = daemons.scheduler("--state-dir", disk / "state", prefix=prefix)
+    daemons.worker(scheduler.address)
+    with whimbrel.Client(scheduler.address) as client:
+        accepted = []
+        while (future := client.submit(len, b"%50000d" % len(accepted))).exception() is None:
+            accepted.append(future)
+        # More than a client may have waiting for the journal.
+        refused = client.map(len, [b"%50000d" % -n for n in range(1, 1500)])
+        assert "takes no new work" in str(refused[-1].exception())
+        del accepted, future, refused
+        wait_until(lambda: client.submit(abs, -1, pure=False).exception() is None)
+
+
+def test_a_client_never_gets_a_result_of_the_cluster_that_took_over_its_worker(daemons, tmp_path):
+    first = daemons.scheduler()
+    daemons.start("worker", "--scheduler-file", first.scheduler_file, "--nthreads", 1)
+    with whimbrel.Client(first.address) as old:
+        ours = old.submit(operator.mul, b"A", 10_000)
+        whimbrel.wait(ours)
+        first.kill()
+        second = daemons.scheduler()
+        second.scheduler_file.replace(first.scheduler_file)
+        with whimbrel.Client(second.address) as new:
+            theirs = new.submit(operator.mul, b"B", 10_000)
+            assert theirs.result() == b"B" * 10_000
+            with pytest.raises(TimeoutError):
+                ours.result(timeout=0.5)

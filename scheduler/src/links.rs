@@ -301,11 +301,12 @@ async fn write(
                 _ => unreachable!("a link has one kind of peer"),
             }
         }
+        // One batch may be over the limit by itself, when a peer is told everything anew.
+        waiting.fetch_sub(batch.len(), Relaxed);
         match &batch {
             Outgoing::Client(messages) => writer.send_all(messages).await?,
             Outgoing::Worker(messages) => writer.send_all(messages).await?,
         }
-        waiting.fetch_sub(batch.len(), Relaxed);
     }
     Ok(())
 }

@@ -11,7 +11,7 @@ fn every_future_ends_rightly_and_every_table_empties() {
         total.faults.extend(summary.faults);
     }
     assert!(total.futures_checked > 4000, "{total:?}");
-    assert_eq!(total.faults.len(), 10, "a kind of fault was never injected: {total:?}");
+    assert_eq!(total.faults.len(), 15, "a kind of fault was never injected: {total:?}");
 }
 
 #[test]

@@ -214,6 +214,7 @@ impl Keeper {
 
     async fn serve(&self, Opened { link, welcome, rest }: Opened) -> Break {
         let shared = &self.0;
+        self.0.set_refusing(None);
         let backlog = {
             let mut state = shared.state.lock();
             let backlog = state.outbox.cut();

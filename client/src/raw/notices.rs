@@ -5,7 +5,7 @@ use std::sync::Weak;
 use tokio_util::sync::CancellationToken;
 use whimbrel_protocol::{
     HoldId,
-    message::{Contact, FailureKind, ToClient},
+    message::{Contact, Failure, FailureKind, ToClient},
 };
 
 use super::{
@@ -72,10 +72,19 @@ impl Shared {
                 self.events.push(Event::Versions { worker, versions })
             }
             (ToClient::Warning(warning), _) => self.events.push(Event::Warning(warning)),
+            (ToClient::Refusing(reason), _) => self.set_refusing(reason),
             (ToClient::Heartbeat | ToClient::Welcome { .. }, _) => {}
             (ToClient::Close { reason }, _) => return Err(reason),
         }
         Ok(())
+    }
+
+    pub(super) fn set_refusing(&self, reason: Option<String>) {
+        let mut state = self.state.lock();
+        state.refusing = reason.map(|reason| Failure::shared(FailureKind::Refused, reason));
+        self.measure_backlog(&state);
+        drop(state);
+        self.confirmed.notify_waiters();
     }
 
     fn confirm(&self, number: u64) {

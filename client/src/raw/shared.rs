@@ -67,6 +67,8 @@ pub(super) struct State {
     pub(super) cancels: u64,
     /// The last batch with work in it that is to outlive this client.
     last_keep: u64,
+    /// Why the scheduler takes no new tasks for now.
+    pub(super) refusing: Option<Arc<Failure>>,
     pub(super) functions: Functions,
     pub(super) requests: Requests,
 }
@@ -121,7 +123,7 @@ impl Shared {
             id,
             cluster: welcome.cluster,
             number: welcome.number,
-            dialer: Dialer::new(address.clone(), secret.clone()),
+            dialer: Dialer::new(address.clone(), welcome.cluster, secret.clone()),
             address,
             secret,
             settings,
@@ -185,7 +187,8 @@ impl Shared {
     }
 
     pub(super) fn measure_backlog(&self, state: &State) {
-        self.backlog_full.store(state.outbox.backlog_bytes() > self.settings.backlog_bytes, Relaxed);
+        let full = state.outbox.backlog_bytes() > self.settings.backlog_bytes;
+        self.backlog_full.store(full && state.refusing.is_none(), Relaxed);
     }
 
     pub(super) fn has_room(&self) -> bool {

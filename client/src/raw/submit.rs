@@ -229,6 +229,9 @@ impl Shared {
         {
             return Ok(hold);
         }
+        if let Some(refusal) = &state.refusing {
+            return Err(refusal.clone());
+        }
         let bytes =
             OVERHEAD_BYTES + task.arguments.len() + task.inputs.len() * ID_BYTES + key_bytes(&task.key);
         if bytes > MAX_PAYLOAD_BYTES {

@@ -124,6 +124,9 @@ pub enum ToClient {
     },
     /// Something for the user to know, such as a key that was reused for a different task.
     Warning(String),
+    /// Why new tasks are refused, or `None` once they are taken again. Nothing becomes durable
+    /// meanwhile, so the client refuses them itself. It starts as `None` on each link.
+    Refusing(Option<String>),
     /// Sent every second, so that silence means a broken link.
     Heartbeat,
     /// The last message: the client is refused or the cluster has ended. Dialling again is useless.

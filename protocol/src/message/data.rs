@@ -8,16 +8,17 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Failure;
-use crate::{Blob, TaskId, WorkerId};
+use crate::{Blob, ClusterId, TaskId, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DataRequest {
     /// Answered with `Identity`. It opens every link, since another worker may have the port by now.
     Identify,
-    /// Answered with `Values` frames that cover the tasks in order.
-    Get(Vec<TaskId>),
+    /// Answered with `Values` frames that cover the tasks in order. A worker outlives a cluster, and
+    /// the next uses the same task ids, so what is asked for another cluster is absent.
+    Get(ClusterId, Vec<TaskId>),
     /// Stores scattered values. Answered with `Stored` or `Failed`.
-    Put(Vec<(TaskId, Body)>),
+    Put(ClusterId, Vec<(TaskId, Body)>),
     /// Runs in the main executor, outside any slot. Answered with `Returned` or `Failed`.
     Call(Blob),
 }

@@ -1,4 +1,4 @@
-//! The state directory: one journal file, and a lock that keeps a second scheduler out.
+//! The state directory: one journal file, some room in reserve, and a lock that keeps a second scheduler out.
 
 pub mod format;
 mod thread;
@@ -18,6 +18,7 @@ use crate::{
 
 /// How many records of a snapshot share one commit.
 const SNAPSHOT_COMMIT_RECORDS: usize = 4096;
+const RESERVE_BYTES: usize = 256 << 10;
 
 pub(crate) struct Journal {
     path: PathBuf,
@@ -56,7 +57,9 @@ impl Journal {
             }
             Err(cause) => return Err(at(&path)(cause)),
         };
-        Ok(Self { path, file, size_bytes, _lock: lock })
+        let journal = Self { path, file, size_bytes, _lock: lock };
+        journal.reserve_room();
+        Ok(journal)
     }
 
     /// Makes encoded commits durable. After an error the journal is as it was.
@@ -75,8 +78,29 @@ impl Journal {
     }
 
     fn compact(&mut self, snapshot: &[Record]) -> io::Result<()> {
-        (self.file, self.size_bytes) = replace(&self.path, snapshot)?;
-        Ok(())
+        let replaced = replace(&self.path, snapshot).or_else(|error| {
+            fs::remove_file(self.reserve_path()).map_err(|_| error)?;
+            replace(&self.path, snapshot)
+        });
+        // The old journal gives up its room as it is closed.
+        let replaced = replaced.map(|new| (self.file, self.size_bytes) = new);
+        self.reserve_room();
+        replaced
+    }
+
+    fn reserve_path(&self) -> PathBuf {
+        self.path.with_file_name("reserve")
+    }
+
+    /// Sets room aside, without which a journal that has filled its disk could never be rewritten.
+    fn reserve_room(&self) {
+        let path = self.reserve_path();
+        if !fs::metadata(&path).is_ok_and(|file| file.len() == RESERVE_BYTES as u64) {
+            let _ = private_file()
+                .create(true)
+                .open(path)
+                .and_then(|mut file| file.write_all(&vec![0; RESERVE_BYTES]));
+        }
     }
 }
 

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, time::Duration};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use whimbrel_protocol::{
-    ClientId, ClientNumber, FunctionId, HoldId, WorkerId,
+    ClientId, ClientNumber, FunctionId, HoldId, RequestId, WorkerId,
     message::{ClientHello, FromClient, ResultInfo, ToClient},
 };
 
@@ -23,6 +23,7 @@ pub(super) struct Client {
     /// The last batch that was applied, and the last that is durable.
     pub received: u64,
     pub durable: u64,
+    pub last_restart: Option<RequestId>,
     link: Option<LinkId>,
     /// Its number is durable, so no later scheduler will give it to another.
     pub registered: bool,
@@ -69,6 +70,7 @@ impl Clients {
             functions,
             received: 0,
             durable: 0,
+            last_restart: None,
             link: None,
             registered,
             away_since,
@@ -155,6 +157,9 @@ impl Machine {
         self.clients
             .send(number, ToClient::Welcome { cluster: self.cluster, number, received, dashboard_link });
         self.clients.send(number, ToClient::Durable(durable));
+        if self.journal_fault.is_some() {
+            self.clients.send(number, ToClient::Refusing(self.journal_fault.clone()));
+        }
         for worker in self.workers.indices() {
             self.tell_versions(number, worker);
         }

@@ -183,10 +183,20 @@ impl Machine {
 
     pub(super) fn ended(&mut self, task: TaskIndex) {
         if std::mem::take(&mut self.tasks[task].kept) {
-            self.record(|machine| Record::Kept(machine.tasks[task].id, false));
+            let id = self.tasks[task].id;
+            self.record(|_| Record::Kept(id, false));
+            self.linger(task);
         }
         if !self.tasks[task].is_needed() {
             self.agenda.unwanted.push(task);
+        }
+    }
+
+    /// Keeps a result until all so far is durable, so that a restart does not run its task again.
+    pub(super) fn linger(&mut self, task: TaskIndex) {
+        if self.settings.journalled {
+            self.tasks[task].lingering = true;
+            self.after_commit(AfterCommit::LetGo(self.tasks[task].id));
         }
     }
 

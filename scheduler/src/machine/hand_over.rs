@@ -14,8 +14,10 @@ use super::{
     task::{State, TaskIndex},
 };
 
-/// After this many failed copies a result stays where it is.
-const COPY_TRIES: u8 = 5;
+/// After this many failed copies for one request, a result stays where it is.
+const COPY_TRIES: u8 = 20;
+/// The count of a result that can never be copied.
+const HOPELESS: u8 = u8::MAX;
 
 /// The copies on order, each with the worker that gives up its replica when it is made.
 #[derive(Default)]
@@ -50,10 +52,12 @@ impl Machine {
         match (failed, &mut self.tasks[task].state) {
             (Some(lasting), State::Done(stored)) => {
                 stored.copy_failures =
-                    if lasting { COPY_TRIES } else { stored.copy_failures.saturating_add(1) };
+                    if lasting { HOPELESS } else { stored.copy_failures.saturating_add(1).min(HOPELESS - 1) };
+                self.workers[worker].copy_failures += u64::from(!lasting);
             }
             (None, State::Done(stored)) if stored.replicas.contains(&worker) => {
                 stored.copy_failures = 0;
+                self.workers[worker].copy_failures = 0;
                 if let Some(source) = moved_from.and_then(|source| self.workers.find(source)) {
                     self.drop_replica(task, source);
                 }
@@ -90,7 +94,19 @@ impl Machine {
         open.map(|(index, worker)| (index, worker.replica_bytes)).collect()
     }
 
+    /// Lets a new request try again where an earlier one gave up.
+    pub(super) fn forgive_copies(&mut self, tasks: &[TaskIndex]) {
+        for &task in tasks {
+            if let State::Done(stored) = &mut self.tasks[task].state
+                && stored.copy_failures != HOPELESS
+            {
+                stored.copy_failures = 0;
+            }
+        }
+    }
+
     pub(super) fn retire(&mut self, worker: WorkerIndex, how: Retiring) {
+        self.forgive_copies(&Vec::from_iter(self.workers[worker].replicas.iter().copied()));
         let retiring = &mut self.workers[worker].retiring;
         *retiring = if *retiring == Some(Retiring::Leaving) { *retiring } else { Some(how) };
         self.workers.epoch += 1;
@@ -137,7 +153,9 @@ impl Machine {
         let ordered: rustc_hash::FxHashSet<TaskId> = self.copies.0.keys().map(|(id, _)| *id).collect();
         for &task in tasks {
             if !ordered.contains(&self.tasks[task].id)
-                && let Some((target, bytes)) = targets.iter_mut().min_by_key(|(_, bytes)| *bytes)
+                && let Some((target, bytes)) = targets
+                    .iter_mut()
+                    .min_by_key(|(target, bytes)| (self.workers[*target].copy_failures, *bytes))
             {
                 *bytes += self.tasks[task].stored().map_or(0, |stored| stored.size_bytes.max(1));
                 self.order_copy(task, *target, None);
@@ -180,7 +198,12 @@ impl Machine {
             };
             // Those that have it come first, then those that it is on its way to, then the emptiest.
             targets.sort_by_key(|(target, bytes)| {
-                (!replicas.contains(target), !self.copies.0.contains_key(&(id, *target)), *bytes)
+                (
+                    !replicas.contains(target),
+                    !self.copies.0.contains_key(&(id, *target)),
+                    self.workers[*target].copy_failures,
+                    *bytes,
+                )
             });
             for (position, (target, bytes)) in targets.iter_mut().enumerate() {
                 match (position < wanted, replicas.contains(target)) {

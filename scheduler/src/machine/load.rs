@@ -129,6 +129,8 @@ pub(super) struct Worker {
     pub replicas: FxHashSet<TaskIndex>,
     pub replica_bytes: u64,
     pub finished: u64,
+    /// The copies to it that have failed since one last did not.
+    pub copy_failures: u64,
     pub usage: Usage,
     pub versions: BTreeMap<String, String>,
     pub known_functions: FxHashSet<FunctionIndex>,
@@ -152,6 +154,7 @@ impl Worker {
             replicas: FxHashSet::default(),
             replica_bytes: 0,
             finished: 0,
+            copy_failures: 0,
             usage: Usage::default(),
             versions: BTreeMap::new(),
             known_functions: FxHashSet::default(),

@@ -101,7 +101,7 @@ impl Machine {
             }
         }
         self.adopt_results(worker, results);
-        self.adopt_attempts(worker, attempts);
+        self.adopt_attempts(worker, attempts, false);
         self.repeat_orders(worker);
     }
 
@@ -120,7 +120,12 @@ impl Machine {
         }
     }
 
-    pub(super) fn adopt_attempts(&mut self, worker: WorkerIndex, attempts: Vec<(TaskId, Attempt, Booking)>) {
+    pub(super) fn adopt_attempts(
+        &mut self,
+        worker: WorkerIndex,
+        attempts: Vec<(TaskId, Attempt, Booking)>,
+        restarted: bool,
+    ) {
         for (id, attempt, booking) in attempts {
             if self.workers[worker].runs.contains_key(&id) {
                 continue;
@@ -137,7 +142,10 @@ impl Machine {
                 }
                 None => {
                     let booked = Some(Arc::new(Options { booking, ..Options::default() }));
-                    Run { booked, recalled: true, ..Run::detached(attempt) }
+                    // Its task has ended or runs elsewhere, or was let go while this worker counted as lost.
+                    // Only after a restart may it be one whose future was merely dropped.
+                    let stopped = !restarted || self.tasks.find(id).is_some();
+                    Run { booked, recalled: true, stopped, ..Run::detached(attempt) }
                 }
             };
             self.workers.add_run(worker, id, run);

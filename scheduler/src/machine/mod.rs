@@ -118,6 +118,7 @@ enum AfterCommit {
     Admit(WorkerId),
     Settle(WorkerId, TaskId, Attempt),
     AnnounceScattered(TaskId),
+    LetGo(TaskId),
 }
 
 #[derive(Clone, Copy)]
@@ -217,10 +218,10 @@ impl Machine {
             },
             Event::WorkerDead(id) => self.worker_dead(id),
             Event::Durable(mark) => {
-                self.journal_fault = None;
+                self.set_journal_fault(None);
                 self.durable = self.durable.max(mark);
             }
-            Event::JournalFailing(reason) => self.journal_fault = Some(reason),
+            Event::JournalFailing(reason) => self.set_journal_fault(Some(reason)),
             Event::Tick => self.tick(),
         }
         self.settle();
@@ -284,6 +285,15 @@ impl Machine {
         }
     }
 
+    fn set_journal_fault(&mut self, fault: Option<String>) {
+        if self.journal_fault != fault {
+            for client in self.clients.numbers() {
+                self.clients.send(client, ToClient::Refusing(fault.clone()));
+            }
+            self.journal_fault = fault;
+        }
+    }
+
     fn record(&mut self, record: impl FnOnce(&Self) -> Record) {
         if self.settings.journalled {
             let record = record(self);
@@ -304,7 +314,7 @@ impl Machine {
         if let Some(fault) = self.journal_fault.clone() {
             for (mark, action) in std::mem::take(&mut self.after_commit) {
                 match action {
-                    AfterCommit::Acknowledge(..) | AfterCommit::Settle(..) => {
+                    AfterCommit::Acknowledge(..) | AfterCommit::LetGo(_) | AfterCommit::Settle(..) => {
                         self.after_commit.push_back((mark, action));
                     }
                     AfterCommit::Welcome(client) => self.remove_client(client, Some(&fault)),
@@ -322,6 +332,13 @@ impl Machine {
             AfterCommit::Settle(id, task, attempt) => {
                 if let Some(worker) = self.workers.find(id) {
                     self.workers.send(worker, ToWorker::Settled { task, attempt });
+                }
+            }
+            AfterCommit::LetGo(id) => {
+                if let Some(task) = self.tasks.find(id) {
+                    self.tasks[task].lingering = false;
+                    self.agenda.unwanted.push(task);
+                    self.settle();
                 }
             }
             AfterCommit::AnnounceScattered(id) => {

@@ -75,7 +75,8 @@ impl Machine {
         class.refresh(&self.workers);
         let others = self.workers.iter().filter(|&(at, worker)| at != avoided && class.admits(at, worker));
         // Resources are booked in order of precedence, by the queue.
-        let best = others.min_by_key(|(_, worker)| worker.wait_us()).filter(|_| class.needs.booking.is_none());
+        let best =
+            others.min_by_key(|(_, worker)| worker.wait_us()).filter(|_| class.needs.booking.is_none());
         if let Some((worker, _)) = best {
             self.assign(index, worker);
         }
@@ -84,7 +85,7 @@ impl Machine {
     /// The input's result, if it is worth going to. One that many tasks share is not: it is copied
     /// once to each worker, and must not draw all its consumers to one.
     fn anchor<'a>(&self, input: &'a Task) -> Option<&'a Stored> {
-        let shared = u64::from(input.needed_by) > 2 * self.workers.total_slots + 4;
+        let shared = u64::from(input.needed_by) > (2 * self.workers.total_slots + 4).max(16);
         // What travels of an actor is only a handle.
         let stored = input.stored().filter(|_| !input.is_actor());
         stored.filter(|stored| stored.resident || (stored.inline.is_none() && !shared))

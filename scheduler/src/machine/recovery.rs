@@ -91,7 +91,7 @@ impl Machine {
             self.adopt_results(*worker, std::mem::take(&mut inventory.results));
         }
         for (_, worker, inventory, _) in &mut returned {
-            self.adopt_attempts(*worker, std::mem::take(&mut inventory.attempts));
+            self.adopt_attempts(*worker, std::mem::take(&mut inventory.attempts), true);
             self.repeat_orders(*worker);
         }
         for (_, worker, inventory, _) in &mut returned {

@@ -32,7 +32,16 @@ impl Machine {
         if let Request::Coordinate(message) = request {
             return self.on_coordinate(client, id, message);
         }
-        let goal = Goal { client, id, step: Step::Asked(request) };
+        if let Request::Replicate { holds, .. } = &request {
+            self.forgive_copies(&Vec::from_iter(
+                self.resolve(client, holds).into_iter().map(|(_, task)| task),
+            ));
+        }
+        // A restart that is sent again must not cancel what was submitted since.
+        let is_repeat = request == Request::Restart
+            && self.recovery.is_none()
+            && self.clients.get_mut(client).is_some_and(|client| client.last_restart.replace(id) == Some(id));
+        let goal = Goal { client, id, step: if is_repeat { Step::Restarting } else { Step::Asked(request) } };
         if self.recovery.is_some() { self.goals.push(goal) } else { self.pursue(goal) }
     }
 

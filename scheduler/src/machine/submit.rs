@@ -70,6 +70,9 @@ impl Machine {
                     ) {
                         self.tasks[task].kept = true;
                         self.record(|machine| Record::Kept(machine.tasks[task].id, true));
+                    } else {
+                        self.record(|machine| Record::Kept(machine.tasks[task].id, false));
+                        self.linger(task);
                     }
                 }
             }
@@ -231,6 +234,7 @@ impl Machine {
             depth,
             suspect: false,
             kept: false,
+            lingering: false,
             keyed,
             unannounced: false,
         };

@@ -108,6 +108,8 @@ pub(super) struct Task {
     pub suspect: bool,
     /// It runs to its end even if nobody holds it.
     pub kept: bool,
+    /// It was kept and has ended. Until the journal says so, its result is the only proof of that.
+    pub lingering: bool,
     /// Its key finds it. A cancelled task gives up its key to whatever is submitted next.
     pub keyed: bool,
     /// Its scattered value has arrived, but the journal does not say so yet.
@@ -122,7 +124,10 @@ impl Task {
     }
 
     pub(super) fn is_needed(&self) -> bool {
-        !self.holds.is_empty() || self.needed_by > 0 || self.kept
+        !self.holds.is_empty()
+            || self.needed_by > 0
+            || self.kept
+            || (self.lingering && self.stored().is_some())
     }
 
     pub(super) fn stored(&self) -> Option<&Stored> {

@@ -158,7 +158,8 @@ impl Machine {
         };
         ensure!(sums(&load) == sums(&worker.load), "its load is {:?}, not {:?}", load, worker.load);
         for ((name, offered), booked) in worker.spec.resources.iter().zip(&load.booked_resources) {
-            ensure!(*booked <= offered + 1e-6, "{name} is overbooked");
+            let fits = *booked <= offered + 1e-6;
+            ensure!(fits, "{name} is overbooked");
         }
         let mut bytes = 0;
         for task in &worker.replicas {

@@ -1,9 +1,9 @@
 use std::time::Duration;
 
-use whimbrel_protocol::{Attempt, HoldId, TaskId, message::*};
+use whimbrel_protocol::{Attempt, HoldId, RequestId, TaskId, message::*};
 use whimbrel_scheduler::machine::{Event, LinkId};
 
-use crate::dialogue::Dialogue;
+use crate::dialogue::{CLIENT, Dialogue};
 
 fn crash(alone: bool) -> Outcome {
     Outcome::Crashed { failure: Failure::shared(FailureKind::Crashed, "SIGSEGV"), alone }
@@ -107,4 +107,52 @@ fn a_client_that_names_a_hold_it_lacks_is_closed_and_the_rest_goes_on() {
     talk.submit(Options::default(), [(1, vec![]), (2, vec![99])]);
     assert!(matches!(talk.to_client.last(), Some(ToClient::Close { reason }) if reason.contains("hold 99")));
     assert_eq!((talk.machine.task_count(), talk.machine.describe_workers().len()), (0, 1));
+}
+
+#[test]
+fn a_leaving_worker_tries_another_heir_when_one_has_no_room() {
+    let mut talk = Dialogue::new(&[1, 1, 1]);
+    talk.run_first(1, 10, 1000);
+    talk.event(Event::FromWorker(LinkId(0), vec![FromWorker::Leaving]));
+    let copies = |talk: &mut Dialogue, worker| {
+        talk.take(worker, |message| matches!(message, ToWorker::Copy { .. }).then_some(())).len()
+    };
+    assert_eq!(copies(&mut talk, 1), 1);
+    talk.event(Event::FromWorker(
+        LinkId(1),
+        vec![FromWorker::CopyFailed { task: TaskId(1), lasting: false }],
+    ));
+    talk.event(Event::Tick);
+    assert_eq!((copies(&mut talk, 1), copies(&mut talk, 2)), (0, 1));
+}
+
+#[test]
+fn a_restart_that_is_sent_again_spares_newer_work() {
+    let mut talk = Dialogue::new(&[]);
+    let restart = || {
+        Event::FromClient(CLIENT, vec![FromClient::Request { id: RequestId(1), request: Request::Restart }])
+    };
+    talk.roots([1]);
+    talk.event(restart());
+    talk.roots([2]);
+    talk.event(restart());
+    assert!(talk.failure(1).is_some() && talk.failure(2).is_none());
+}
+
+#[test]
+fn a_dropped_worker_that_comes_back_stops_what_has_moved_on() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.roots([1]);
+    let attempts = vec![(TaskId(1), talk.assignments(0)[0].attempt, Booking::default())];
+    let spec = talk.machine.describe_workers().remove(0).spec;
+    talk.kill(0);
+    talk.join(1, 1, &[]);
+    assert_eq!(talk.assigned(1), [1]);
+    let hello = WorkerHello {
+        spec,
+        resumes: Some(talk.machine.cluster()),
+        inventory: Inventory { attempts, ..Inventory::default() },
+    };
+    talk.event(Event::WorkerOpened(LinkId(0), hello.into()));
+    assert_eq!(talk.take(0, |message| matches!(message, ToWorker::Stop { .. }).then_some(())).len(), 1);
 }

@@ -261,7 +261,10 @@ impl World {
                 self.oracle.nodes[node.0..].iter_mut().for_each(|later| later.let_go = true);
                 Op::Cancel { holds: vec![hold], force: self.rng.bool() }
             }
-            1 => Op::Keep(vec![hold]),
+            1 => {
+                self.oracle[node].kept = !self.oracle[node].let_go;
+                Op::Keep(vec![hold])
+            }
             2 if matches!(holds[&hold].1, Standing::Failed(_)) => {
                 self.oracle.nodes.iter_mut().for_each(|any| any.let_go = true);
                 Op::Retry(vec![hold])
@@ -277,7 +280,11 @@ impl World {
             }
             _ => {
                 holds.remove(&hold);
-                self.oracle[node].let_go = true;
+                // Nothing brings back a task that is kept, has no key to be found by and no consumer.
+                let is_input = self.oracle.nodes.iter().any(|other| other.inputs.contains(&node));
+                let released = &mut self.oracle[node];
+                released.let_go |=
+                    !released.kept || released.pure || is_input || released.runtime == Runtime::Scattered;
                 Op::Release(vec![hold])
             }
         })

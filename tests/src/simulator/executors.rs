@@ -58,6 +58,16 @@ struct Executor {
 #[derive(Default)]
 pub(super) struct Executors(BTreeMap<Lane, Executor>);
 
+impl Executors {
+    /// All that was sent and has not been reported on, since any of it may start at any moment.
+    pub(super) fn tasks(&self) -> impl Iterator<Item = TaskId> {
+        self.0
+            .values()
+            .flat_map(|executor| executor.running.iter().chain(&executor.queue))
+            .map(|job| job.task)
+    }
+}
+
 impl World {
     fn executor(&mut self, worker: usize, lane: Lane) -> &mut Executor {
         self.workers[worker].executors.0.entry(lane).or_default()
@@ -188,6 +198,8 @@ impl World {
                 Report::Failed { ticket, failure: Failure::shared(FailureKind::Raised, "it raised") },
                 None,
             );
+        } else if let Some(failure) = self.workers[worker].lacks_room(self.now, self.oracle[node].value) {
+            self.report(worker, lane, Report::Failed { ticket, failure }, None);
         } else {
             let value = self.oracle.run(node, &job.inputs.into_iter().flatten().collect::<Vec<_>>());
             if value.is_small() {

@@ -4,9 +4,10 @@
 use std::time::Duration;
 
 use fastrand::Rng;
+use whimbrel_protocol::message::{Failure, FailureKind};
 use whimbrel_worker::machine::{Event, Lane};
 
-use super::{Action, Check, FAULT_PHASE, World, scheduler::WORKER_TIMEOUT};
+use super::{Action, Check, FAULT_PHASE, WorkerAction, World, scheduler::WORKER_TIMEOUT};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -20,9 +21,14 @@ enum Kind {
     LoseHost,
     Freeze,
     CutOff,
+    Leak,
+    Outgrow,
+    Congest,
+    FillSpillDisk,
+    DamageSpill,
 }
 
-const KINDS: [(Kind, &str); 10] = [
+const KINDS: [(Kind, &str); 15] = [
     (Kind::BreakLink, "broken link"),
     (Kind::Pause, "short pause"),
     (Kind::KillScheduler, "scheduler killed"),
@@ -33,6 +39,11 @@ const KINDS: [(Kind, &str); 10] = [
     (Kind::LoseHost, "host lost"),
     (Kind::Freeze, "worker frozen"),
     (Kind::CutOff, "worker cut off"),
+    (Kind::Leak, "executor leaked"),
+    (Kind::Outgrow, "executor over its limit"),
+    (Kind::Congest, "store congested"),
+    (Kind::FillSpillDisk, "spill disk full"),
+    (Kind::DamageSpill, "spilled result unreadable"),
 ];
 
 pub(super) struct Faults {
@@ -113,6 +124,30 @@ impl World {
                 }
             }
             Kind::Pause | Kind::Freeze | Kind::Terminate => {}
+            _ if is_frozen => {}
+            Kind::FillSpillDisk => {
+                (worker.full_until, self.oracle.out_of_room, self.oracle.lossy) = (long_after, true, true)
+            }
+            Kind::Leak | Kind::Congest => {
+                let event = if kind == Kind::Leak { Event::Heavy } else { Event::Congested };
+                self.oracle.lossy |= kind == Kind::Leak;
+                let lasting = self.up_to(WORKER_TIMEOUT);
+                self.plan(lasting, Action::Worker(index, WorkerAction::Feed(event(false))));
+                self.worker_acts(index, WorkerAction::Feed(event(true)))?;
+            }
+            Kind::Outgrow => {
+                self.oracle.executor_lost(worker.executors.tasks());
+                self.worker_acts(
+                    index,
+                    WorkerAction::Feed(Event::OverLimit(Failure::shared(FailureKind::Memory, "too large"))),
+                )?;
+            }
+            Kind::DamageSpill => {
+                if let Some(task) = self.rng.choice(worker.store.keys().copied()) {
+                    (self.oracle.lossy, self.oracle.out_of_room) = (true, true);
+                    self.worker_acts(index, WorkerAction::Feed(Event::Unreadable(task)))?;
+                }
+            }
         }
         Ok(())
     }

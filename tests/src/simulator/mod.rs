@@ -62,6 +62,7 @@ enum WorkerAction {
     ReadReports(Lane),
     Fetched(FetchId, WorkerId, Vec<TaskId>),
     Put(TaskId, u64),
+    Feed(whimbrel_worker::machine::Event),
 }
 
 /// What happened in a run.

@@ -39,6 +39,7 @@ pub(super) struct Node {
     pub duration: Duration,
     pub behaviour: Behaviour,
     pub cancelled: bool,
+    pub kept: bool,
     /// It was released or retried, so running again is no fault.
     pub let_go: bool,
     pub value: Value,
@@ -52,6 +53,8 @@ pub(super) struct Oracle {
     /// Whether a worker may have had nobody to hand its results to.
     pub retired: bool,
     pub refusing: bool,
+    /// Whether some worker has had no room for results.
+    pub out_of_room: bool,
     pub restarted: bool,
     stumbled: BTreeSet<NodeId>,
     ended: BTreeSet<TaskId>,
@@ -112,6 +115,7 @@ impl Oracle {
             duration,
             behaviour,
             cancelled: false,
+            kept: false,
             let_go: false,
             value,
         });
@@ -170,9 +174,12 @@ impl Oracle {
             FailureKind::Crashed => self.accidents.values().any(|count| *count > ALLOWED_FAILURES),
             FailureKind::Cancelled => self.restarted || any(&|node| node.cancelled),
             FailureKind::DataLost => any(&|node| {
-                node.runtime == Runtime::Scattered && (workers_dropped || self.retired || node.let_go)
+                node.runtime == Runtime::Scattered
+                    && (workers_dropped || self.retired || self.out_of_room || node.let_go)
             }),
             FailureKind::Refused => self.refusing,
+            FailureKind::DiskFull => self.out_of_room,
+            FailureKind::Memory => self.accidents.values().any(|count| *count > ALLOWED_FAILURES),
             _ => false,
         };
         if excused { Ok(()) } else { Err(format!("{node:?} failed with no excuse: {failure:?}")) }

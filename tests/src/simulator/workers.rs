@@ -2,12 +2,13 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    sync::Arc,
     time::Duration,
 };
 
 use whimbrel_protocol::{
     Address, TaskId, WorkerId,
-    message::{Contact, FromWorker, ToWorker, Usage, WorkerHello, WorkerSpec},
+    message::{Contact, Failure, FailureKind, FromWorker, ToWorker, Usage, WorkerHello, WorkerSpec},
 };
 use whimbrel_scheduler::machine::{self as scheduler, LinkId};
 use whimbrel_worker::machine::{Config, Event, FetchId, Instruction, Machine};
@@ -33,6 +34,8 @@ pub(super) struct Worker {
     pub executors: Executors,
     pub frozen_until: Duration,
     pub cut_off_until: Duration,
+    /// Until then it has no room for a large result.
+    pub full_until: Duration,
     /// Its host went down with it, so nothing says that it is gone.
     pub vanished: bool,
     pub leaving: bool,
@@ -48,6 +51,11 @@ impl Worker {
 
     pub(super) fn refuses_connections(&self) -> bool {
         self.machine.is_none() && !self.vanished
+    }
+
+    pub(super) fn lacks_room(&self, now: Duration, value: Value) -> Option<Arc<Failure>> {
+        (now < self.full_until && value.size_bytes > 8)
+            .then(|| Failure::shared(FailureKind::DiskFull, "no room"))
     }
 
     fn answers(&self, now: Duration) -> bool {
@@ -91,6 +99,7 @@ impl World {
             executors,
             frozen_until,
             cut_off_until,
+            full_until: Duration::ZERO,
             vanished: false,
             leaving: false,
             welcomed: false,
@@ -165,7 +174,8 @@ impl World {
             WorkerAction::JobEnds(lane, ticket) => self.job_ends(index, lane, ticket)?,
             WorkerAction::ReadReports(lane) => self.read_reports(index, lane)?,
             WorkerAction::Fetched(fetch, peer, tasks) => self.fetched(index, fetch, peer, tasks)?,
-            WorkerAction::Put(task, number) if worker.welcomed => {
+            WorkerAction::Feed(event) => self.feed(index, event, None)?,
+            WorkerAction::Put(task, number) if worker.welcomed && self.now >= worker.full_until => {
                 let value = Value { number, size_bytes: 100_000, resident: false };
                 self.feed(index, Event::Arrived { fetch: None, task, result: value.info() }, Some(value))?;
             }
@@ -203,11 +213,11 @@ impl World {
                 && self.workers[index].fetches.contains(&fetch)
                 && self.workers[index].answers(self.now)
             {
-                self.feed(
-                    index,
-                    Event::Arrived { fetch: Some(fetch), task, result: value.info() },
-                    Some(value),
-                )?;
+                let event = match self.workers[index].lacks_room(self.now, value) {
+                    Some(failure) => Event::Unfetchable { fetch, task, failure },
+                    None => Event::Arrived { fetch: Some(fetch), task, result: value.info() },
+                };
+                self.feed(index, event, Some(value))?;
             }
         }
         if self.workers[index].fetches.remove(&fetch) {

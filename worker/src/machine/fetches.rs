@@ -13,7 +13,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     TaskId, WorkerId,
-    message::{Contact, Failure, FromWorker, Outcome, Precedence, ResultInfo},
+    message::{Contact, Failure, FailureKind, FromWorker, Outcome, Precedence, ResultInfo},
 };
 
 use super::{FetchId, Held, Instruction, Machine, Out};
@@ -257,7 +257,9 @@ impl Machine {
             return;
         }
         if self.fetches.remove(task).is_some_and(|wanted| wanted.copy) {
-            self.tell(FromWorker::CopyFailed { task, lasting: true }, out);
+            // A want of room is this worker's own, and another may have some.
+            let lasting = !matches!(failure.kind, FailureKind::DiskFull | FailureKind::Memory);
+            self.tell(FromWorker::CopyFailed { task, lasting }, out);
         }
         for consumer in self.consumers(task).collect::<Vec<_>>() {
             if self.attempts.get(&consumer).is_some_and(|record| record.flight().is_none()) {

@@ -4,7 +4,7 @@ use std::{os::unix::fs::FileExt, sync::Arc};
 
 use tokio::sync::{mpsc, oneshot};
 use whimbrel_protocol::{
-    Address, Blob, Lease, Link, TaskId,
+    Address, Blob, ClusterId, Lease, Link, TaskId,
     message::{Failure, FailureKind, Usage},
 };
 
@@ -27,10 +27,7 @@ pub(crate) enum Command {
         task: TaskId,
         form: Form,
     },
-    Put {
-        values: Vec<(TaskId, Form)>,
-        done: oneshot::Sender<()>,
-    },
+    Put(Put),
     Constant {
         ticket: Ticket,
         form: Result<Form, Arc<Failure>>,
@@ -59,6 +56,13 @@ pub(crate) enum Command {
     },
 }
 
+/// Values that a client has scattered.
+pub(crate) struct Put {
+    pub(super) cluster: ClusterId,
+    pub(super) values: Vec<(TaskId, Form)>,
+    pub(super) done: oneshot::Sender<()>,
+}
+
 /// A result as bytes.
 pub(crate) enum Readable {
     Bytes(Blob),
@@ -84,6 +88,8 @@ impl From<std::io::Error> for Unread {
 #[derive(Clone)]
 pub(crate) struct Access {
     pub(crate) store: Store,
+    /// Whose results the store holds.
+    pub(super) cluster: Arc<parking_lot::Mutex<ClusterId>>,
     // Unbounded in type only: each command comes from a job, a fetch or a request that waits for it.
     pub(super) commands: mpsc::UnboundedSender<Command>,
 }
@@ -115,6 +121,11 @@ impl Access {
 
     pub(super) fn find(&self, task: TaskId) -> Result<Stored, Unread> {
         self.store.get(task, true).ok_or(Unread::Gone)
+    }
+
+    pub(super) fn find_for(&self, cluster: ClusterId, task: TaskId) -> Result<Stored, Unread> {
+        let current = self.cluster.lock();
+        if *current == cluster { self.find(task) } else { Err(Unread::Gone) }
     }
 
     /// Waits for the disk or the executor, where the result needs them.

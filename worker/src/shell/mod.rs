@@ -21,7 +21,7 @@ use tokio::{
     time::{Instant, sleep_until, timeout},
 };
 use whimbrel_protocol::{
-    Address, Dialer, Link, Listener,
+    Address, ClusterId, Dialer, Link, Listener,
     message::{FromWorker, Usage, WorkerSpec},
 };
 
@@ -40,6 +40,8 @@ use crate::{
 /// The most batches that one turn takes from one source, so that none starves the rest.
 const BATCHES_PER_TURN: usize = 64;
 const COMMANDS_PER_TURN: usize = 4096;
+/// Stands until the first welcome.
+const NO_CLUSTER: ClusterId = ClusterId(uuid::Uuid::nil());
 const GOODBYE_PATIENCE: Duration = Duration::from_secs(1);
 const EXECUTOR_PATIENCE: Duration = Duration::from_secs(5);
 
@@ -96,8 +98,11 @@ struct Shell {
 pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
     let Plan { spec, setup, route, began, scheduler, link, listeners, python, registry } = plan;
     let (commands, inbox) = mpsc::unbounded_channel();
-    let access =
-        Access { store: Store::new(setup.memory_limit_bytes, setup.local_directory.clone()), commands };
+    let access = Access {
+        store: Store::new(setup.memory_limit_bytes, setup.local_directory.clone()),
+        commands,
+        cluster: Arc::new(NO_CLUSTER.into()),
+    };
     let mut servers = JoinSet::new();
     for listener in listeners {
         servers.spawn(server::serve(listener, setup.worker, setup.secret.clone(), access.clone()));
@@ -108,7 +113,7 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
     let can_kill = python.as_ref().is_some_and(|launcher| launcher.can_kill());
     let mut shell = Shell {
         machine: Machine::new(Config { slots: spec.slots, runs_python: spec.runs_python, can_kill }),
-        dialer: Dialer::new(scheduler.clone(), route.secret.clone()),
+        dialer: Dialer::new(scheduler.clone(), NO_CLUSTER, route.secret.clone()),
         session: Session::new(route, began),
         spec,
         setup,
@@ -239,7 +244,7 @@ impl Shell {
                 let result = whimbrel_protocol::message::ResultInfo { inline: None, ..jobs::describe(&form) };
                 self.feed_with(Event::Arrived { fetch: Some(fetch), task, result }, Some(form));
             }
-            Command::Put { values, done } => self.put(values, done),
+            Command::Put(put) => self.put(put),
             Command::Constant { ticket, form } => self.made(Lane::Constant, ticket, form, Duration::ZERO),
             Command::Staged { lane, ticket, job } => self.staged(lane, ticket, job),
             Command::Prepared { life, failure } => self.prepared(life, failure),

@@ -7,13 +7,13 @@ use std::{os::fd::OwnedFd, sync::Arc, time::Duration};
 use futures::FutureExt;
 use tokio::{sync::oneshot, task::JoinSet};
 use whimbrel_protocol::{
-    Error, Lease, Link, Listener, MAX_DESCRIPTORS, Reader, Secret, TaskId, WorkerId, Writer,
+    ClusterId, Error, Lease, Link, Listener, MAX_DESCRIPTORS, Reader, Secret, TaskId, WorkerId, Writer,
     message::{Body, DataReply, DataRequest, Fetched},
 };
 
 use super::{
     Access, Command,
-    access::{Readable, Unread},
+    access::{Put, Readable, Unread},
     transfer,
 };
 use crate::executor::SHARED_VALUE_BYTES;
@@ -51,12 +51,12 @@ async fn answer(link: Link, worker: WorkerId, access: Access) -> Result<(), Erro
         reader.set_patience(Some(PATIENCE));
         let reply = match request {
             DataRequest::Identify => DataReply::Identity(worker),
-            DataRequest::Get(tasks) => {
-                get(&mut writer, &access, tasks).await?;
+            DataRequest::Get(cluster, tasks) => {
+                get(&mut writer, &access, cluster, tasks).await?;
                 continue;
             }
-            DataRequest::Put(values) => {
-                keeping_alive(&mut writer, put(&mut reader, &access, values)).await??
+            DataRequest::Put(cluster, values) => {
+                keeping_alive(&mut writer, put(&mut reader, &access, cluster, values)).await??
             }
             DataRequest::Call(payload) => {
                 let outcome = keeping_alive(&mut writer, access.call(payload)).await?;
@@ -81,7 +81,12 @@ async fn keeping_alive<T>(writer: &mut Writer, work: impl Future<Output = T>) ->
     }
 }
 
-async fn put(reader: &mut Reader, access: &Access, bodies: Vec<(TaskId, Body)>) -> Result<DataReply, Error> {
+async fn put(
+    reader: &mut Reader,
+    access: &Access,
+    cluster: ClusterId,
+    bodies: Vec<(TaskId, Body)>,
+) -> Result<DataReply, Error> {
     let (mut values, mut held_bytes, mut refusal) = (Vec::new(), 0, None);
     let mut bodies = bodies.into_iter().peekable();
     while let Some((task, body)) = bodies.next() {
@@ -95,7 +100,7 @@ async fn put(reader: &mut Reader, access: &Access, bodies: Vec<(TaskId, Body)>) 
         // Only what is stored can be spilled to make room for the rest.
         if held_bytes >= SHARED_VALUE_BYTES || bodies.peek().is_none() {
             let (done, stored) = oneshot::channel();
-            access.command(Command::Put { values: std::mem::take(&mut values), done });
+            access.command(Command::Put(Put { cluster, values: std::mem::take(&mut values), done }));
             stored.await.map_err(|_| Error::Closed)?;
             held_bytes = 0;
         }
@@ -113,10 +118,15 @@ struct Frame {
     stream: Option<Arc<Lease>>,
 }
 
-async fn get(writer: &mut Writer, access: &Access, tasks: Vec<TaskId>) -> Result<(), Error> {
+async fn get(
+    writer: &mut Writer,
+    access: &Access,
+    cluster: ClusterId,
+    tasks: Vec<TaskId>,
+) -> Result<(), Error> {
     let mut frame = Frame::default();
     for task in tasks {
-        let reading = async { access.read(task, access.find(task)?).await };
+        let reading = async { access.read(task, access.find_for(cluster, task)?).await };
         let value = match keeping_alive(writer, reading).await? {
             Ok(readable) => Fetched::Value(frame.carry(readable, writer.passes_descriptors())),
             Err(Unread::Gone) => Fetched::Absent,

@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use tokio::{sync::oneshot, task::AbortHandle, time::Instant};
+use tokio::{task::AbortHandle, time::Instant};
 use whimbrel_protocol::{
-    Address, Link, TaskId,
+    Address, Link,
     message::{FromWorker, Hello, ToWorker, WorkerHello},
 };
 
-use super::{Command, Route, Shell, jobs::describe, uplink::Uplink};
-use crate::{Error, machine::Event, store::Form};
+use super::{Command, Route, Shell, access::Put, jobs::describe, uplink::Uplink};
+use crate::{Error, machine::Event};
 
 const HEARTBEAT_EVERY: Duration = Duration::from_secs(1);
 /// The pause after a link that broke before its welcome.
@@ -18,7 +18,6 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(200);
 const LEAVING_PATIENCE: Duration = Duration::from_secs(10);
 
 type Frame = Result<Vec<ToWorker>, whimbrel_protocol::Error>;
-type Put = (Vec<(TaskId, Form)>, oneshot::Sender<()>);
 
 pub(super) struct Session {
     route: Route,
@@ -99,12 +98,15 @@ impl Shell {
             Err(error) => return self.redial(&error),
         };
         for message in messages {
-            let welcome = matches!(message, ToWorker::Welcome { .. });
+            let welcome = if let ToWorker::Welcome { cluster } = message { Some(cluster) } else { None };
             if let ToWorker::PeerGone(peer) = message {
                 self.dialer.forget(peer);
             }
             self.feed(Event::Scheduler(message));
-            if welcome {
+            if let Some(cluster) = welcome {
+                // By now the results of any other cluster are dropped.
+                *self.access.cluster.lock() = cluster;
+                self.dialer.set_cluster(cluster);
                 self.welcomed();
             }
         }
@@ -116,16 +118,18 @@ impl Shell {
         let (name, address, slots) = (&self.spec.name, &self.spec.contact.address, self.spec.slots);
         let scheduler = self.session.scheduler.as_ref().map(tracing::field::display);
         tracing::info!(%name, %address, slots, scheduler, "joined the cluster");
-        for (values, done) in std::mem::take(&mut self.session.puts) {
-            self.put(values, done);
+        for put in std::mem::take(&mut self.session.puts) {
+            self.put(put);
         }
     }
 
-    pub(super) fn put(&mut self, values: Vec<(TaskId, Form)>, done: oneshot::Sender<()>) {
+    pub(super) fn put(&mut self, put: Put) {
         if self.session.uplink.is_some() && self.session.away_since.is_some() {
-            return self.session.puts.push((values, done));
+            return self.session.puts.push(put);
         }
-        for (task, form) in values {
+        let Put { cluster, values, done } = put;
+        let is_ours = self.machine.cluster() == Some(cluster);
+        for (task, form) in values.into_iter().filter(|_| is_ours) {
             self.feed_with(Event::Arrived { fetch: None, task, result: describe(&form) }, Some(form));
         }
         let _ = done.send(());

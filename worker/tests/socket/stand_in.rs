@@ -46,7 +46,7 @@ impl StandIn {
     }
 
     pub(crate) fn dialer(&self) -> Dialer {
-        Dialer::new(self.address().clone(), secret())
+        Dialer::new(self.address().clone(), self.cluster, secret())
     }
 
     pub(crate) fn builder(&self) -> Builder {

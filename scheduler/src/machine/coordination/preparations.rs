@@ -10,6 +10,9 @@ use whimbrel_protocol::{
 use super::{Change, Effect, Machine, lines::Subject};
 use crate::machine::load::{Worker, WorkerIndex};
 
+/// How one set-up call ended on one worker.
+type Prepared = (PreparationId, Option<Arc<Failure>>);
+
 /// Each change sends every worker the order of the whole list.
 const MAX_PREPARATIONS: usize = 4096;
 
@@ -73,7 +76,7 @@ impl Machine {
         self.coordination.lines.stir(Subject::Prepared);
     }
 
-    fn reports(&self) -> impl Iterator<Item = (&Worker, &[(PreparationId, Option<Arc<Failure>>)])> {
+    fn reports(&self) -> impl Iterator<Item = (&Worker, &[Prepared])> {
         let reported =
             |worker: &Worker| self.coordination.reports.get(&worker.id()).map_or(&[][..], |all| all);
         let python = self.workers.iter().filter(|(_, worker)| worker.spec.runs_python);
