@@ -63,9 +63,22 @@ impl Machine {
         }
     }
 
+    /// Whether the task was refused or never known. It has nothing to run, so it must stay failed.
+    fn is_hollow(&self, task: TaskIndex) -> bool {
+        let State::Failed(failure) = &self.tasks[task].state else { return false };
+        matches!(failure.kind, FailureKind::Refused | FailureKind::UnknownKey)
+            && failure.origin == Some(self.key_of(task))
+    }
+
     /// Ends every task, and frees every result.
     pub(super) fn cancel_all(&mut self, reason: &str) {
-        for task in self.tasks.iter().map(|(index, _)| index).collect::<Vec<_>>() {
+        for task in self
+            .tasks
+            .iter()
+            .map(|(index, _)| index)
+            .filter(|task| !self.is_hollow(*task))
+            .collect::<Vec<_>>()
+        {
             if self.tasks[task].stored().is_some() {
                 self.free_result(task);
             }
@@ -104,13 +117,9 @@ impl Machine {
     /// Runs failed tasks again, with the failed inputs behind them and the consumers that they failed.
     pub(super) fn retry(&mut self, client: ClientNumber, holds: &[HoldId]) {
         let this = &*self;
-        // What was refused, or never known, has nothing to run; scattered data must be scattered anew.
+        // Scattered data must be scattered anew.
         let can_retry = |task: &TaskIndex| match &this.tasks[*task].state {
-            State::Failed(failure) if failure.origin == Some(this.key_of(*task)) => {
-                !this.is_scattered(*task)
-                    && !matches!(failure.kind, FailureKind::Refused | FailureKind::UnknownKey)
-            }
-            State::Failed(_) => true,
+            State::Failed(_) => !this.is_scattered(*task) && !this.is_hollow(*task),
             // A restarted scheduler has yet to pass failures on to consumers.
             State::Released => this.recovery.is_some(),
             _ => false,

@@ -156,3 +156,18 @@ fn a_dropped_worker_that_comes_back_stops_what_has_moved_on() {
     talk.event(Event::WorkerOpened(LinkId(0), hello.into()));
     assert_eq!(talk.take(0, |message| matches!(message, ToWorker::Stop { .. }).then_some(())).len(), 1);
 }
+
+#[test]
+fn a_refused_task_is_never_run_even_after_a_restart_and_a_retry() {
+    let mut talk = Dialogue::new(&[]);
+    talk.event(Event::JournalFailing("the disk is full".into()));
+    talk.roots([1]);
+    talk.event(Event::Durable(Default::default()));
+    talk.event(Event::FromClient(
+        CLIENT,
+        vec![FromClient::Request { id: RequestId(1), request: Request::Restart }],
+    ));
+    talk.ops(vec![Op::Retry(vec![HoldId(1)])]);
+    talk.join(0, 1, &[]);
+    assert_eq!((talk.assigned(0), talk.failure(1).unwrap().kind), (vec![], FailureKind::Refused));
+}

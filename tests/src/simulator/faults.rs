@@ -136,6 +136,7 @@ impl World {
                 self.worker_acts(index, WorkerAction::Feed(event(true)))?;
             }
             Kind::Outgrow => {
+                self.oracle.outgrown += 1;
                 self.oracle.executor_lost(worker.executors.tasks());
                 self.worker_acts(
                     index,

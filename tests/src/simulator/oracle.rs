@@ -55,6 +55,8 @@ pub(super) struct Oracle {
     pub refusing: bool,
     /// Whether some worker has had no room for results.
     pub out_of_room: bool,
+    /// How often an executor has passed its memory limit.
+    pub outgrown: u32,
     pub restarted: bool,
     stumbled: BTreeSet<NodeId>,
     ended: BTreeSet<TaskId>,
@@ -168,7 +170,11 @@ impl Oracle {
     pub(super) fn check_failure(&self, node: NodeId, failure: &Failure, workers_dropped: bool) -> Check {
         let any = |test: &dyn Fn(&Node) -> bool| self.lineage(node).any(test);
         let excused = match failure.kind {
-            FailureKind::Raised => any(&|node| node.behaviour == Behaviour::Raises),
+            // A full disk can use up the retry that a stumble needs.
+            FailureKind::Raised => any(&|node| {
+                node.behaviour == Behaviour::Raises
+                    || (node.behaviour == Behaviour::Stumbles && self.out_of_room)
+            }),
             FailureKind::TimeLimit => any(&|node| node.behaviour == Behaviour::Overruns),
             FailureKind::Crashed if failure.message.contains("the worker at") => workers_dropped,
             FailureKind::Crashed => self.accidents.values().any(|count| *count > ALLOWED_FAILURES),
@@ -179,6 +185,7 @@ impl Oracle {
             }),
             FailureKind::Refused => self.refusing,
             FailureKind::DiskFull => self.out_of_room,
+            FailureKind::Memory if failure.message.contains("cannot start") => self.outgrown >= 3,
             FailureKind::Memory => self.accidents.values().any(|count| *count > ALLOWED_FAILURES),
             _ => false,
         };
