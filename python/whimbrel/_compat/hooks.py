@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     # Makes a change, and returns what undoes it.
     Change: TypeAlias = Callable[[], Callable[[], None]]
 
-_LIBRARIES = ("dask", "dask.array", "xarray", "joblib")
+_LIBRARIES = ("dask", "dask.array", "dask.bag", "xarray", "joblib")
 
 _claims: set[object] = set()
 _changes: dict[str, list[Change]] = {}

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import whimbrel
+from whimbrel._compat import holding
 from whimbrel._compat.hooks import put, redirect
 
 if TYPE_CHECKING:
@@ -85,11 +86,15 @@ def _joblib_backend(*args: Any, **kwargs: Any) -> Any:
 
 def _dask() -> list[Change]:
     base, utils = sys.modules["dask.base"], sys.modules["dask.utils"]
-    return [redirect(utils.get_scheduler_lock, _scheduler_lock), redirect(base.wait, _wait)]
+    return [
+        redirect(utils.get_scheduler_lock, _scheduler_lock),
+        redirect(base.wait, _wait),
+        *holding.of_dask(),
+    ]
 
 
 def _dask_array() -> list[Change]:
-    return [redirect(sys.modules["dask.array.core"].store, _store)]
+    return [redirect(sys.modules["dask.array.core"].store, _store), *holding.of_arrays()]
 
 
 def _xarray() -> list[Change]:
@@ -106,4 +111,10 @@ def _joblib() -> list[Change]:
     return [put(sys.modules["joblib.parallel"].BACKENDS, "dask", _joblib_backend)]
 
 
-CHANGES = {"dask": _dask, "dask.array": _dask_array, "xarray": _xarray, "joblib": _joblib}
+CHANGES = {
+    "dask": _dask,
+    "dask.array": _dask_array,
+    "dask.bag": holding.of_bags,
+    "xarray": _xarray,
+    "joblib": _joblib,
+}

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import dask
-from dask._expr import _HLGExprSequence
+from dask._expr import _AnnotationsTombstone, _HLGExprSequence
 from dask.core import flatten
 from dask.delayed import Delayed
 from dask.highlevelgraph import HighLevelGraph
@@ -78,7 +78,9 @@ def materialise(graph: Any) -> tuple[dict[Any, Any], Annotations]:
     for layer in graph.layers.values() if isinstance(graph, HighLevelGraph) else ():
         for name, value in (layer.annotations or {}).items():
             if name in _OPTION_OF:
-                annotations.setdefault(name, {}).update({key: _for_key(value, key) for key in layer})
+                annotations.setdefault(name, {}).update(
+                    {key: own for key in layer if _is_given(own := _for_key(value, key))}
+                )
     return ensure_dict(graph), annotations
 
 
@@ -89,6 +91,11 @@ def arrange(keys: Any, futures: Mapping[Any, Future[Any]]) -> Any:
 
 def _for_key(value: Any, key: Any) -> Any:
     return value(key) if callable(value) else value
+
+
+def _is_given(annotation: Any) -> bool:
+    """Where Dask has merged layers, it marks the tasks that had no such annotation."""
+    return annotation is not None and not isinstance(annotation, _AnnotationsTombstone)
 
 
 class Submitter:
@@ -134,7 +141,7 @@ class Submitter:
 
         def options_of(key: Any, is_output: bool) -> _core.Options:
             chosen = {name: _for_key(value, key) for name, value in self._options.items()}
-            chosen.update({name: value for name, values in by_key if (value := values.get(key)) is not None})
+            chosen.update({name: value for name, values in by_key if _is_given(value := values.get(key))})
             chosen["actor"] = key in self._actors or (is_output and self._outputs_are_actors)
             return _task_options(chosen)
 
