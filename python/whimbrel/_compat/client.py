@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import sys
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, cast
 
@@ -38,6 +37,7 @@ class Compatible(Workers, Coordinating):
 
         With ``check``, a difference raises ``ValueError``. The scheduler needs no Python package.
         """
+        from whimbrel._compat.versions import describe_process
         from whimbrel._executor.calls import encode_call
         from whimbrel._executor.versions import describe_mismatch
 
@@ -147,25 +147,3 @@ class Compatible(Workers, Coordinating):
             except Exception:
                 pass
         super()._closing()
-
-
-def describe_process(packages: list[str]) -> dict[str, dict[str, Any]]:
-    import importlib
-    import platform
-
-    from whimbrel._executor.versions import installed
-
-    found: dict[str, str | None] = dict(installed())
-    for name in packages:
-        try:
-            found[name] = getattr(importlib.import_module(name), "__version__", None)
-        except ImportError:
-            found[name] = None
-    host = {
-        "python": ".".join(map(str, sys.version_info)),
-        "OS": platform.system(),
-        "OS-release": platform.release(),
-        "machine": platform.machine(),
-        "byteorder": sys.byteorder,
-    }
-    return {"host": host, "packages": found}
