@@ -15,11 +15,14 @@ if TYPE_CHECKING:
     from whimbrel._cluster.worker import Nanny as Nanny
     from whimbrel._cluster.worker import Worker as Worker
     from whimbrel._compat.alias import install as install
+    from whimbrel._compat.installing import CondaInstall as CondaInstall
+    from whimbrel._compat.installing import InstallPlugin as InstallPlugin
+    from whimbrel._compat.installing import PipInstall as PipInstall
     from whimbrel._compat.names import Status as Status
     from whimbrel._compat.names import TimeoutError as TimeoutError
-    from whimbrel._compat.names import print as print
     from whimbrel._compat.names import sync as sync
-    from whimbrel._compat.names import warn as warn
+    from whimbrel._compat.output import print as print
+    from whimbrel._compat.output import warn as warn
     from whimbrel._coordination.locks import Lock as Lock
     from whimbrel._coordination.locks import MultiLock as MultiLock
     from whimbrel._coordination.locks import Semaphore as Semaphore
@@ -40,6 +43,7 @@ if TYPE_CHECKING:
     from whimbrel._errors import TimeLimitError as TimeLimitError
     from whimbrel._errors import VersionMismatchWarning as VersionMismatchWarning
     from whimbrel._errors import WorkerStartTimeoutError as WorkerStartTimeoutError
+    from whimbrel._executor.nested import local_client as local_client
     from whimbrel._executor.nested import worker_client as worker_client
     from whimbrel._executor.worker import get_worker as get_worker
     from whimbrel._executor.worker import rejoin as rejoin
@@ -89,11 +93,15 @@ _MODULES = {
     "BaseActorFuture": "_actor",
     "Reschedule": "_core",
     "worker_client": "_executor.nested",
+    "local_client": "_executor.nested",
     "Environ": "_plugins",
     "SchedulerPlugin": "_plugins",
     "UploadDirectory": "_plugins",
     "UploadFile": "_plugins",
     "WorkerPlugin": "_plugins",
+    "CondaInstall": "_compat.installing",
+    "InstallPlugin": "_compat.installing",
+    "PipInstall": "_compat.installing",
     "LocalCluster": "_cluster.local",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",
@@ -101,9 +109,9 @@ _MODULES = {
     "install": "_compat.alias",
     "Status": "_compat.names",
     "TimeoutError": "_compat.names",
-    "print": "_compat.names",
+    "print": "_compat.output",
     "sync": "_compat.names",
-    "warn": "_compat.names",
+    "warn": "_compat.output",
     "__version__": "_core",
 }
 
@@ -112,10 +120,7 @@ _MODULES |= dict.fromkeys(
     (
         "Adaptive",
         "CompatibleExecutor",
-        "CondaInstall",
-        "InstallPlugin",
         "NannyPlugin",
-        "PipInstall",
         "SSHCluster",
         "Security",
         "SpecCluster",
@@ -123,7 +128,6 @@ _MODULES |= dict.fromkeys(
         "connect",
         "get_task_metadata",
         "get_task_stream",
-        "local_client",
         "performance_report",
         "progress",
         "rpc",

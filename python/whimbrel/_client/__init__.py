@@ -8,6 +8,7 @@ from whimbrel._client.queries import Queries
 from whimbrel._client.tasks import Submitting, Tasks
 from whimbrel._client.workers import Workers
 from whimbrel._compat.client import Compatible
+from whimbrel._compat.observing import Observing
 from whimbrel._compat.unsupported import UnsupportedClient
 from whimbrel._coordination.client import Coordinating
 
@@ -17,6 +18,7 @@ class Client(
     Submitting,
     Tasks,
     Data,
+    Observing,
     Extending,
     Compatible,
     Workers,

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import builtins
 import enum
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 TimeoutError = builtins.TimeoutError
-print = builtins.print
 
 
 class Status(enum.Enum):
@@ -28,16 +26,6 @@ class Status(enum.Enum):
     closed = "closed"
     failed = "failed"
     dont_reply = "dont_reply"
-
-
-def warn(
-    message: str | Warning,
-    category: type[Warning] | None = UserWarning,
-    stacklevel: int = 1,
-    source: Any = None,
-) -> None:
-    """``warnings.warn``. From a task, the warning goes to the standard error of its worker."""
-    warnings.warn(message, category, stacklevel + 1, source)
 
 
 def sync(loop: Any, func: Callable[..., Any], *args: Any, callback_timeout: Any = None, **kwargs: Any) -> Any:

@@ -9,16 +9,12 @@ _SCALE = "use LocalCluster.scale"
 _WHY = "client.why(future) says what a task waits for, and client.scheduler_info() how workers stand"
 _LOGS = "schedulers, workers and tasks write to the standard error of their command"
 _WIRE = "Whimbrel has a protocol of its own"
-_INSTALL = "install packages in the workers' environment before they start"
 
 # Each name with its hint. A capital makes it a class, so that it can be subclassed.
 NAMES = {
     "Adaptive": _SCALE,
     "CompatibleExecutor": "use Client, or client.get_executor()",
-    "CondaInstall": _INSTALL,
-    "InstallPlugin": _INSTALL,
     "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
-    "PipInstall": _INSTALL,
     "SSHCluster": _DEPLOY,
     "Security": "every link is authenticated by the cluster's secret",
     "SpecCluster": _DEPLOY,
@@ -26,7 +22,6 @@ NAMES = {
     "connect": _WIRE,
     "get_task_metadata": _WHY,
     "get_task_stream": _WHY,
-    "local_client": "use worker_client, its present name",
     "performance_report": _WHY,
     "progress": "count the futures that as_completed yields",
     "rpc": _WIRE,
@@ -35,9 +30,7 @@ NAMES = {
 
 CLIENT = {
     "amm": "use replicate, rebalance and retire_workers",
-    "benchmark_hardware": "time what you need with client.run",
     "call_stack": _WHY,
-    "dump_cluster_state": _WHY,
     "get_scheduler_logs": _LOGS,
     "get_task_stream": _WHY,
     "get_worker_logs": _LOGS,

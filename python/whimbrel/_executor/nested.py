@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,9 @@ class ExecutorClient(Client):
     def _event_loop(self) -> AbstractEventLoop:
         return self._host.loop.asyncio_loop
 
+    def _wants_output(self) -> bool:
+        return False
+
 
 @contextlib.contextmanager
 def worker_client(timeout: Duration | None = None, separate_thread: bool = True) -> Iterator[Client]:
@@ -60,3 +64,11 @@ def worker_client(timeout: Duration | None = None, separate_thread: bool = True)
         rejoin()
         raise
     rejoin()
+
+
+def local_client(
+    timeout: Duration | None = None, separate_thread: bool = True
+) -> contextlib.AbstractContextManager[Client]:
+    """The older name of ``worker_client``."""
+    warnings.warn("local_client is now worker_client", stacklevel=2)
+    return worker_client(timeout, separate_thread)

@@ -1,0 +1,108 @@
+"""The client's methods for looking at a cluster: its tasks' output, its state and its hardware."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal
+
+from whimbrel import _core
+from whimbrel._client.extending import Extending
+from whimbrel._steps import Steps
+
+if TYPE_CHECKING:
+    from whimbrel._compat.echo import Echo
+    from whimbrel._core import _WorkerInfo
+
+
+class Observing(Extending):
+    _echo: Echo | None = None
+
+    def dump_cluster_state(
+        self,
+        filename: str | os.PathLike[str] = "dask-cluster-dump",
+        write_from_scheduler: bool | None = None,
+        exclude: Collection[str] = (),
+        format: Literal["msgpack", "yaml"] = "msgpack",
+        **storage_options: Any,
+    ) -> Any:
+        """Writes what the scheduler knows of workers and tasks, without the attributes in ``exclude``.
+
+        ``filename`` gains ``.msgpack.gz`` or ``.yaml``. A URL is opened with fsspec and
+        ``storage_options``, by default on the scheduler's host. No worker is asked, so one that is
+        stuck holds nothing up.
+        """
+        from whimbrel._compat import dump
+        from whimbrel._executor.calls import encode_call
+
+        if format not in dump.FORMATS:
+            raise ValueError(f"format={format!r} must be 'msgpack' or 'yaml'")
+        url, excluded = os.fspath(filename), {exclude} if isinstance(exclude, str) else set(exclude)
+
+        def steps(asynchronous: bool) -> Steps[None]:
+            identity, infos = (yield from self._identity(0)), (yield from self._workers())
+            state = dump.describe(identity, infos, (yield self._connection.tasks(None)), excluded)
+            arguments = state, url, format, storage_options
+            if "://" in url if write_from_scheduler is None else write_from_scheduler:
+                yield from self._on_scheduler(encode_call(dump.write, arguments, {}))
+            elif asynchronous:
+                import asyncio
+
+                yield asyncio.to_thread(dump.write, *arguments)
+            else:
+                dump.write(*arguments)
+
+        return self._run(steps(self.asynchronous))
+
+    def benchmark_hardware(self) -> Any:
+        """The workers' mean bytes a second under "disk", "memory" and "network", each by size.
+
+        It takes about 12 seconds. The network is measured between random pairs of executors.
+        """
+        import random
+
+        from whimbrel._compat import hardware
+        from whimbrel._executor.calls import encode_call
+
+        def measure(kind: str, infos: list[_WorkerInfo], *more: object) -> Steps[dict[str, float]]:
+            payload = encode_call(getattr(hardware, kind), [*hardware.PLANS[kind], *more], {})
+            means: dict[str, float] = {}
+            for value, error in (yield self._connection.call([info["contact"] for info in infos], payload)):
+                if error is not None:
+                    raise error
+                for size, rate in _core.loads(value).items():
+                    means[size] = means.get(size, 0) + rate / len(infos)
+            return means
+
+        def steps() -> Steps[dict[str, dict[str, float]]]:
+            infos = [info for info in (yield from self._workers()) if info["runs_python"]]
+            # Workers that joined one after another tend to share a host.
+            random.Random().shuffle(infos)
+            pairs = list(zip(infos[::2], infos[1::2], strict=False))
+            partners = {sender["address"]: partner["address"] for sender, partner in pairs}
+            return {
+                "disk": (yield from measure("disk", infos)),
+                "memory": (yield from measure("memory", infos)),
+                "network": (yield from measure("network", [sender for sender, _ in pairs], partners)),
+            }
+
+        return self._run(steps())
+
+    def _started(self) -> None:
+        super()._started()
+        if self._wants_output():
+            from whimbrel._compat.echo import Echo
+
+            self._echo = Echo(self._coordinator, self._connection.cluster_id)
+
+    def _closing(self) -> None:
+        try:
+            if self._echo is not None:
+                self._echo.close()
+        finally:
+            super()._closing()
+
+    def _wants_output(self) -> bool:
+        """Not with a local cluster that has its own workers, on our streams, and none on other hosts."""
+        is_private = str(self._address).startswith(("tcp://127.0.0.1:", "unix://", "inproc://"))
+        return not is_private or getattr(self.cluster, "_size", 0) == 0
