@@ -210,9 +210,9 @@ def chain(length):
     return {("link", 0): DataNode(("link", 0), -1)} | {task.key: task for task in tasks}
 
 
+@pytest.mark.timeout(600)
 def test_a_long_chain_overflows_no_stack(client):
-    # A million takes minutes without optimisation, and any walk that recursed would overflow here too.
-    assert client.get(chain(50_000), ("link", 50_000)) == 1
+    assert client.get(chain(1_000_000), ("link", 1_000_000)) == 1
 
 
 def test_a_long_chain_fused_into_one_task_overflows_no_stack(client):

@@ -287,3 +287,7 @@ def test_the_word_count_example_agrees_with_a_known_answer(run_script, tmp_path)
     done = run_script((ROOT / "examples/word_count.py").read_text(), texts)
     assert "2,415  sea\n         140  whimbrel\n" in done.stdout
     assert "2,695 words in 70 files, equal to the serial answer" in done.stdout
+
+
+def test_scheduler_info_lists_the_workers(cluster, client):
+    assert set(cluster.scheduler_info["workers"]) == set(client.nthreads())

@@ -24,7 +24,9 @@ class _Caller:
         self._watcher.add(future, (future, callback))
         with self._lock:
             if not self._running:
-                threading.Thread(target=self._serve, name="whimbrel-callbacks", daemon=True).start()
+                threading.Thread(
+                    target=_core.run_past_exit, args=(self._serve,), name="whimbrel-callbacks", daemon=True
+                ).start()
                 self._running = True
 
     def _serve(self) -> None:

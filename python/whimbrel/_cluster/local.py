@@ -210,6 +210,12 @@ class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         n_workers = whole_number(n_workers, "n_workers", 1)
         return self._finish(self._handle.scheduler.wait_for_workers(n_workers), timeout)
 
+    @property
+    def scheduler_info(self) -> dict[str, Any]:
+        """As ``Client.scheduler_info``."""
+        with whimbrel.Client(self._local_address, set_as_default=False) as client:
+            return client.scheduler_info()
+
     def get_client(self) -> Client:
         """A client of this cluster: the current one if it is, and a new one otherwise."""
         try:
