@@ -1,3 +1,5 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| drop(whimbrel_tests::hostile::journal(bytes)));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    whimbrel_tests::hostile::journal(bytes);
+});

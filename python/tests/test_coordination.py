@@ -166,6 +166,7 @@ def test_a_variable_is_waited_for_and_carries_errors(client):
     wait(failed)
     variable.set(failed)
     assert isinstance(reader.result(), ZeroDivisionError)
+    variable.delete()
 
 
 def test_a_published_collection_outlives_its_client(cluster, client, name):

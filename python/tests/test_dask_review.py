@@ -51,13 +51,14 @@ DERIVED = {
 
 @pytest.mark.parametrize("name", DERIVED)
 def test_a_derived_collection_keeps_the_futures_that_it_needs(client, name):
+    before = set(client.who_has())
     derived = DERIVED[name](client)
     gc.collect()
     client.who_has()
     assert derived.compute() == 8
     assert client.compute(derived).result() == 8
     del derived
-    wait_until(lambda: gc.collect() is not None and not client.who_has())
+    wait_until(lambda: gc.collect() is not None and set(client.who_has()) <= before)
 
 
 @pytest.mark.parametrize("annotation", [{"retries": 1}, {"priority": 1}, {"resources": {}}])

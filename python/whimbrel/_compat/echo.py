@@ -47,11 +47,18 @@ class Echo:
         self._start = coordinator.call("listen", TOPIC, None)
         self._seen: int | None = None
         self._closed = False
+        self._stopping = False
+        self._call: _core.Call | None = None
         # `Thread.start` would wait for it to run.
         _thread.start_new_thread(_core.run_past_exit, (self._listen,))
 
     def close(self) -> None:
         """Shows what has been logged by now, and nothing later."""
+        # Ending the listener's call spares it an error, and the imports that making one takes.
+        with _lock:
+            self._stopping = True
+            if self._call is not None:
+                self._call.abandon()
         with contextlib.suppress(Exception):
             self._show_next(0, _CLOSE_PATIENCE_S)
         with _lock:
@@ -60,14 +67,18 @@ class Echo:
     def _listen(self) -> None:
         # A call fails when the connection has ended, of which the client's own calls tell.
         with contextlib.suppress(Exception):
-            while not self._closed:
+            while not self._stopping:
                 self._show_next(None, None)
 
     def _show_next(self, wait_s: float | None, patience_s: float | None) -> None:
         if (seen := self._seen) is None:
             seen = self._start.answer().wait(patience_s)
             self._start.accept()
-        events = run_blocking(finish(self._coordinator.call("listen", TOPIC, seen), wait_s), patience_s)
+        with _lock:
+            if self._stopping and wait_s is None:
+                return
+            call = self._call = self._coordinator.call("listen", TOPIC, seen)
+        events = run_blocking(finish(call, wait_s), patience_s)
         with _lock:
             for number, _, payload in () if self._closed else events or ():
                 self._seen = max(number, self._seen or 0)

@@ -28,4 +28,10 @@ def workers_share_memory() -> bool:
     """Whether a task can read a slice of any result without fetching the rest. Only speed depends on it."""
     local = sys.modules.get("whimbrel._cluster.local")
     client = _current.find_client()
-    return local is not None and client is not None and isinstance(client.cluster, local.LocalCluster)
+    if client is None:
+        return False
+    if local is not None and isinstance(client.cluster, local.LocalCluster):
+        return True
+    # Workers that only loopback reaches are all on the scheduler's host, as any later ones will be.
+    hosts = {worker["host"] for worker in client.scheduler_info()["workers"].values()}
+    return bool(hosts) and hosts <= {"127.0.0.1", "::1"}
