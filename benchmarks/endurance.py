@@ -23,7 +23,7 @@ def waiting() -> None:
     for program, module, n in [("whimbrel", "whimbrel", MILLION), *peers]:
         api = importlib.import_module(module)
         with daemons(program, workers=0) as cluster, api.Client(scheduler_file=str(cluster.file)) as client:
-            gate = client.submit(inc, 0)
+            gate = client.submit(abs, 0)
             client.who_has([gate])
             before = resident_bytes(cluster.scheduler.pid)
             futures = client.map(max, range(n), [gate] * n)
