@@ -72,6 +72,8 @@ def waves() -> None:
                 by_map(client, wave * MILLION + part * MILLION // 10, MILLION // 10)
             samples.append({name: (peak_resident_bytes(pid), descriptors(pid)) for name, pid in pids.items()})
         for name in pids:
+            print(f"waves: {name:11}", *(f"{sample[name][0] / 2**20:4.0f}" for sample in samples), "MiB")
+        for name in pids:
             (first_bytes, first_open), (last_bytes, last_open) = samples[0][name], samples[-1][name]
             growth = last_bytes / first_bytes - 1
             memory = f"{first_bytes / 2**20:.0f} to {last_bytes / 2**20:.0f} MiB ({growth:+.1%})"
