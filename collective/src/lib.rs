@@ -1,0 +1,1 @@
+//! The communicator that a gang's ranks share.
