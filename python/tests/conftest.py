@@ -59,9 +59,9 @@ def small_disk(parent, size):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
-    """Under CI=true, what would be skipped fails."""
+    """Under CI=true, what would be skipped fails, unless it needs a GPU."""
     report = yield
-    if report.skipped and os.environ.get("CI") == "true":
+    if report.skipped and os.environ.get("CI") == "true" and "gpu" not in getattr(report, "keywords", ()):
         report.outcome, report.longrepr = "failed", f"CI skips nothing: {report.longrepr}"
     return report
 
