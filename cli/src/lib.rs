@@ -1,9 +1,21 @@
 //! The `whimbrel` command: one entry for the native binary and for the Python package's.
 
-use std::{ffi::OsString, path::PathBuf, process::ExitCode};
+mod error;
+mod format;
+mod target;
+mod why;
 
-use clap::Parser;
+use std::{
+    ffi::OsString,
+    io::{self, Write},
+    path::PathBuf,
+    process::{ExitCode, Termination},
+};
+
+use clap::{CommandFactory, Parser};
 use whimbrel_worker::Registry;
+
+use self::error::Error;
 
 /// A fast task-scheduler cluster.
 #[derive(Parser)]
@@ -13,6 +25,10 @@ enum Command {
     Scheduler(Box<whimbrel_scheduler::Args>),
     /// Run workers, which run a scheduler's tasks and keep their results.
     Worker(Box<whimbrel_worker::Args>),
+    /// Say what a task waits for, or how it ended.
+    Why(why::Args),
+    /// Print the completions for a shell.
+    Completions { shell: clap_complete::Shell },
 }
 
 /// Runs the command to its end. The first argument is the program's name.
@@ -22,10 +38,29 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
     match Command::try_parse_from(arguments) {
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(Registry::new(), python),
+        Ok(Command::Why(args)) => finish(args.run()),
+        Ok(Command::Completions { shell }) => finish(async { complete(shell) }),
         Err(usage) => {
             // Help that nobody reads, as into a closed pipe, is no failure.
             let _ = usage.print();
             u8::try_from(usage.exit_code()).map_or(ExitCode::FAILURE, ExitCode::from)
         }
     }
+}
+
+/// Runs a subcommand, which ends with `()` or with an exit status of its own.
+fn finish(subcommand: impl Future<Output = Result<impl Termination, Error>>) -> ExitCode {
+    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
+        let outcome = runtime.block_on(subcommand);
+        // A read of standard input may never end.
+        runtime.shutdown_background();
+        outcome
+    });
+    outcome.map_err(Error::from).flatten().map_or_else(Error::report, Termination::report)
+}
+
+fn complete(shell: clap_complete::Shell) -> Result<(), Error> {
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "whimbrel", &mut script);
+    Ok(io::stdout().write_all(&script)?)
 }
