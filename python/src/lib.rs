@@ -6,6 +6,7 @@ mod codec;
 mod coordination;
 mod dask;
 mod executor;
+mod gang;
 mod runtime;
 
 use pyo3::prelude::*;
@@ -23,6 +24,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     coordination::register(module)?;
     dask::register(module)?;
     executor::register(module)?;
+    gang::register(module)?;
     // PyO3 lists every name as public, and nothing in this module is.
     module.delattr("__all__")
 }

@@ -26,6 +26,6 @@ pub use self::{
     error::Error,
     handle::Worker,
     linux::{available_memory_bytes, available_slots},
-    native::{Registry, TaskError, stop_requested},
+    native::{Registry, TaskError, current_rank, stop_requested},
     quantities::parse_memory_limit,
 };

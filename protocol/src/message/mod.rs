@@ -9,13 +9,14 @@
 mod client;
 mod coordination;
 mod data;
+mod gang;
 mod query;
 mod task;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{client::*, coordination::*, data::*, query::*, task::*, worker::*};
+pub use self::{client::*, coordination::*, data::*, gang::*, query::*, task::*, worker::*};
 use crate::WorkerId;
 
 /// The first frame on a link to a scheduler.

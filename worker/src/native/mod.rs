@@ -4,6 +4,7 @@
 //! done or a millisecond has passed.
 
 mod arguments;
+mod grant;
 mod panics;
 mod registry;
 
@@ -23,7 +24,10 @@ use whimbrel_protocol::{
     message::{Failure, FailureKind},
 };
 
-pub use self::registry::{Registry, TaskError};
+pub use self::{
+    grant::current_rank,
+    registry::{Registry, TaskError},
+};
 use crate::executor::{Event, Executor, Host, Job, Output, Reply, SHARED_VALUE_BYTES, Ticket, Value};
 
 const REPORT_EVERY: Duration = Duration::from_millis(1);
