@@ -5,6 +5,8 @@ mod format;
 mod target;
 mod why;
 
+mod builtins;
+
 use std::{
     ffi::OsString,
     io::{self, Write},
@@ -13,7 +15,8 @@ use std::{
 };
 
 use clap::{CommandFactory, Parser};
-use whimbrel_worker::Registry;
+
+pub use self::builtins::builtins;
 
 use self::error::Error;
 
@@ -37,7 +40,7 @@ enum Command {
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf>) -> ExitCode {
     match Command::try_parse_from(arguments) {
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
-        Ok(Command::Worker(args)) => args.run(Registry::new(), python),
+        Ok(Command::Worker(args)) => args.run(builtins(), python),
         Ok(Command::Why(args)) => finish(args.run()),
         Ok(Command::Completions { shell }) => finish(async { complete(shell) }),
         Err(usage) => {

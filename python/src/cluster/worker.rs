@@ -37,6 +37,7 @@ pub(super) struct WorkerPlan {
 
 impl WorkerPlan {
     pub(super) fn apply(self, builder: Builder) -> Builder {
+        let builder = builder.registry(whimbrel_cli::builtins());
         let mut builder =
             builder.python(self.launcher).slots(self.slots).memory_limit(self.memory_limit_bytes);
         for (name, amount) in self.resources {

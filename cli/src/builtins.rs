@@ -1,0 +1,10 @@
+//! The one list of the Rust functions that Whimbrel's own features run on workers.
+
+use whimbrel_worker::Registry;
+
+/// The functions that every worker started by the `whimbrel` command or from Python offers.
+///
+/// A worker program of your own adds them to its registry to take part in `whimbrel launch`.
+pub fn builtins() -> Registry {
+    Registry::new()
+}
