@@ -24,6 +24,12 @@ impl Secret {
     /// The secret in `WHIMBREL_SECRET`, or else in `whimbrel/secret` in the user's config folder,
     /// which is made on first use.
     pub fn load() -> Result<Self, Error> {
+        Ok(Self::new(&Self::load_text()?))
+    }
+
+    /// The text behind [`Self::load`], to pass on to processes on other hosts.
+    #[doc(hidden)]
+    pub fn load_text() -> Result<String, Error> {
         let (place, text) = match (std::env::var_os(VARIABLE), dirs::config_dir()) {
             (Some(text), _) => (VARIABLE.into(), Ok(text.to_string_lossy().into_owned())),
             (None, Some(config)) => {
@@ -33,7 +39,7 @@ impl Secret {
             (None, None) => ("the config folder".into(), Err(io::Error::other("there is no home folder"))),
         };
         match text {
-            Ok(text) if !bare(&text).is_empty() => Ok(Self::new(&text)),
+            Ok(text) if !bare(&text).is_empty() => Ok(bare(&text).into()),
             Ok(_) => Err(Error::Secret { place, cause: io::Error::other("it is empty") }),
             Err(cause) => Err(Error::Secret { place, cause }),
         }

@@ -41,6 +41,7 @@ fn worker_opened(number: u64) -> Event {
         runs_python: true,
         native_functions: Vec::new(),
         local_directory: String::new(),
+        time_left: None,
     };
     Event::WorkerOpened(
         LinkId(number),

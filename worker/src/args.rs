@@ -13,7 +13,7 @@ use tracing_subscriber::EnvFilter;
 use whimbrel_protocol::Address;
 
 use crate::{
-    Builder, Error, Registry, Worker, available_slots, parse_memory_limit,
+    Builder, Error, Registry, Worker, allocation, available_slots, parse_memory_limit,
     process::PythonProcess,
     quantities::{parse_duration, parse_resources},
     signals::Signals,
@@ -50,6 +50,12 @@ pub struct Args {
     /// How long to wait for an absent scheduler before ending; 0 is for ever
     #[arg(long, value_name = "SECONDS", default_value = "60", value_parser = parse_duration)]
     death_timeout: Duration,
+    /// Hand over results and end after this long [default: shortly before a Slurm job's time limit]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    lifetime: Option<Duration>,
+    /// Move each worker's lifetime by a random time of up to this much, either way
+    #[arg(long, value_name = "TIME", requires = "lifetime", value_parser = parse_duration)]
+    lifetime_stagger: Option<Duration>,
     /// The Python that runs tasks; it needs the whimbrel package
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
@@ -104,7 +110,7 @@ macro_rules! unsupported {
 
 // The other flags of `dask worker`, which are refused by name.
 unsupported! {
-    values: tls_ca_file tls_cert tls_key scheduler_sni nanny_port dashboard_address lifetime lifetime_stagger
+    values: tls_ca_file tls_cert tls_key scheduler_sni nanny_port dashboard_address
         worker_class preload preload_nanny;
     switches: dashboard no_nanny lifetime_restart;
 }
@@ -197,7 +203,19 @@ impl Args {
             Some(name) => builder.clone().name(name),
             None => builder.clone(),
         };
-        Ok((0..count).map(named).collect())
+        let working_time = allocation::working_time();
+        let timed = |mut builder: Builder| {
+            let time = self.staggered_lifetime().into_iter().chain(working_time).min();
+            builder.leaves_at = time.and_then(|time| tokio::time::Instant::now().checked_add(time));
+            builder
+        };
+        Ok((0..count).map(named).map(timed).collect())
+    }
+
+    fn staggered_lifetime(&self) -> Option<Duration> {
+        let stagger = self.lifetime_stagger.unwrap_or_default().mul_f64(fastrand::f64());
+        let shift = if fastrand::bool() { Duration::saturating_add } else { Duration::saturating_sub };
+        Some(shift(self.lifetime?, stagger))
     }
 
     fn destination(&self) -> Result<Builder, Error> {

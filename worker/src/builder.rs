@@ -3,6 +3,7 @@
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use serde::{Serialize, de::DeserializeOwned};
+use tokio::time::Instant;
 use whimbrel_protocol::{
     Address, Link, Listener, Secret, Task, WorkerId,
     message::{Contact, WorkerSpec},
@@ -36,6 +37,8 @@ pub struct Builder {
     contact_address: Option<Address>,
     local_directory: Option<PathBuf>,
     death_timeout: Option<Duration>,
+    /// Only a daemon has one, and [`Signals`] keeps it.
+    pub(crate) leaves_at: Option<Instant>,
     environment: Vec<(String, String)>,
     python: Option<Arc<dyn Launcher>>,
     registry: Registry,
@@ -57,6 +60,7 @@ impl Builder {
             contact_address: None,
             local_directory: None,
             death_timeout: Some(Duration::from_secs(60)),
+            leaves_at: None,
             environment: Vec::new(),
             python: None,
             registry: Registry::new(),
@@ -174,7 +178,7 @@ impl Builder {
         let secret = self.secret.clone().map_or_else(Secret::load, Ok)?;
         let route =
             Route { destination: self.destination.clone(), secret, death_timeout: self.death_timeout };
-        let began = tokio::time::Instant::now();
+        let began = Instant::now();
         let (scheduler, link) = route.dial(began).await?;
 
         let listener = self.listen(&link).await?;
@@ -207,6 +211,7 @@ impl Builder {
             runs_python: self.python.is_some(),
             native_functions: self.registry.names().map(String::from).collect(),
             local_directory: setup.local_directory.display().to_string(),
+            time_left: self.leaves_at.map(|at| at - began),
         };
         let listeners = [Some(listener), local_listener].into_iter().flatten().collect();
         let (python, registry) = (self.python, self.registry);

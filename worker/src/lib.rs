@@ -3,6 +3,7 @@
 //! [`Worker::builder`] starts one on the current tokio runtime, and [`main`] is a whole program with
 //! the flags of `whimbrel worker`. Either offers the Rust functions of a [`Registry`].
 
+mod allocation;
 mod args;
 mod builder;
 mod error;

@@ -11,17 +11,25 @@ use rustix::{
     io::Errno,
 };
 
-/// How many tasks this process can run at once, by its CPU affinity and its control group's quota.
+use crate::allocation;
+
+/// How many tasks this process can run at once, by its CPU affinity, its control group's quota and
+/// its Slurm allocation.
 pub fn available_slots() -> u32 {
     // The standard library reads the affinity and both versions of control groups.
-    std::thread::available_parallelism().map_or(1, |count| count.get().try_into().unwrap_or(u32::MAX))
+    let cpus = std::thread::available_parallelism().map_or(1, |count| count.get() as u64);
+    allocation::cpus().unwrap_or(cpus).min(cpus).try_into().unwrap_or(u32::MAX)
 }
 
-/// The memory that this process may use: the machine's, or less where a control group says so.
+/// The memory that this process may use: the machine's, or less where a control group or Slurm says so.
 pub fn available_memory_bytes() -> u64 {
     let system = rustix::system::sysinfo();
     let machine_bytes = (system.totalram as u64).saturating_mul(system.mem_unit.into());
-    own_groups().iter().map(|group| group.limit_bytes).fold(machine_bytes, u64::min)
+    own_groups()
+        .iter()
+        .map(|group| group.limit_bytes)
+        .chain(allocation::memory_bytes())
+        .fold(machine_bytes, u64::min)
 }
 
 /// How much more can be filled, by anyone, before the kernel kills something.

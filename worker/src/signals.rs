@@ -1,4 +1,4 @@
-//! Running workers as a daemon: until they are closed, or a signal asks them to leave.
+//! Running workers as a daemon: until they are closed, or a signal or their deadline makes them leave.
 
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -25,7 +25,7 @@ impl Signals {
 
     /// Returns once all have ended, with the first error. If one cannot start, none stays.
     pub(crate) async fn run(mut self, builders: Vec<Builder>) -> Result<(), Error> {
-        let mut starting: FuturesUnordered<_> = builders.into_iter().map(Builder::start).collect();
+        let mut starting: FuturesUnordered<_> = builders.into_iter().map(start).collect();
         let mut workers = Vec::new();
         let mut signalled = false;
         while !signalled {
@@ -60,4 +60,19 @@ impl Signals {
             never = obey => never,
         }
     }
+}
+
+async fn start(builder: Builder) -> Result<Worker, Error> {
+    let leaves_at = builder.leaves_at;
+    let worker = builder.start().await?;
+    if let Some(deadline) = leaves_at {
+        let worker = worker.clone();
+        tokio::spawn(async move {
+            if tokio::time::timeout_at(deadline, worker.closed()).await.is_err() {
+                tracing::info!("handing over results, since the worker's time is up");
+                let _ = worker.leave().await;
+            }
+        });
+    }
+    Ok(worker)
 }

@@ -16,6 +16,8 @@ pub enum Request {
     Workers {
         at_least: u32,
     },
+    /// Answered with `Demand`.
+    Demand,
     /// Answered with `Tasks`.
     Tasks(Selection),
     /// Answered with `Text`: a sentence on what the task waits for, or how it ended.
@@ -67,6 +69,7 @@ pub enum Reply {
     Done,
     Text(String),
     Workers(Vec<WorkerInfo>),
+    Demand(Demand),
     Tasks(Vec<TaskInfo>),
     Targets(Vec<Target>),
     /// With `receipt`, the client must send [`Coordinate::Settle`].
@@ -74,6 +77,19 @@ pub enum Reply {
         answer: Answer,
         receipt: bool,
     },
+}
+
+/// The work that could run now, from which a cluster chooses its size.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Demand {
+    /// The slots that it would fill if it all ran at once.
+    pub slots: u64,
+    /// How long it is expected to take on one slot.
+    pub work: Duration,
+    /// With fewer slots than this, some of it never starts.
+    pub least_slots: u64,
+    /// The least `time_request` that waits only because no worker has that long left.
+    pub unmet_time_request: Option<Duration>,
 }
 
 /// Where to put a scattered value. There are no workers when it is in place already.

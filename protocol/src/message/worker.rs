@@ -37,6 +37,8 @@ pub struct WorkerSpec {
     pub runs_python: bool,
     pub native_functions: Vec<String>,
     pub local_directory: String,
+    /// How long until it leaves, if it has a deadline. It gets no task that asks for longer.
+    pub time_left: Option<Duration>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -120,6 +120,7 @@ pub(super) struct Worker {
     pub spec: WorkerSpec,
     pub link: Option<LinkId>,
     pub last_heard: Duration,
+    pub leaves_at: Option<Duration>,
     /// The journal knows of it, so a restarted scheduler will wait for its results.
     pub admitted: bool,
     pub retiring: Option<Retiring>,
@@ -146,6 +147,7 @@ impl Worker {
             spec,
             link: None,
             last_heard: Duration::ZERO,
+            leaves_at: None,
             admitted: false,
             retiring: None,
             restarting: false,

@@ -69,7 +69,8 @@ impl Machine {
         tracing::info!(address = %spec.contact.address, name = spec.name, slots = spec.slots, "worker joined");
         self.record(|_| Record::Worker(spec.contact.clone()));
         self.after_commit(AfterCommit::Admit(spec.contact.id));
-        Ok(self.workers.insert(Worker::new(spec)))
+        let leaves_at = spec.time_left.map(|left| self.now.saturating_add(left));
+        Ok(self.workers.insert(Worker { leaves_at, ..Worker::new(spec) }))
     }
 
     pub(super) fn admit_worker(&mut self, id: WorkerId) {

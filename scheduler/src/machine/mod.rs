@@ -7,6 +7,7 @@ mod arena;
 mod cancel;
 mod clients;
 mod coordination;
+mod demand;
 mod describe;
 mod functions;
 mod graph;
@@ -268,6 +269,7 @@ impl Machine {
                 }
             }
             self.expire_workers();
+            self.count_down_workers();
             self.expire_clients();
             self.end_if_idle();
         }

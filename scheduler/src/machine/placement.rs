@@ -165,7 +165,7 @@ impl Machine {
         }
         let class = &mut self.classes[task.class];
         class.refresh(&self.workers);
-        if class.needs.booking.is_none() && class.admits(at, worker) {
+        if class.needs.booking.is_none() && !class.needs.is_pressed(worker) && class.admits(at, worker) {
             self.assign(index, at);
         }
     }

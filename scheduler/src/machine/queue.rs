@@ -7,6 +7,7 @@ use std::{
     cmp::Reverse,
     collections::{BinaryHeap, VecDeque},
     ops::{Index, IndexMut},
+    time::Duration,
 };
 
 use indexmap::IndexSet;
@@ -34,6 +35,8 @@ pub(super) struct Needs {
     pub allow_other_workers: bool,
     /// `None` for one plain slot.
     pub booking: Option<Booking>,
+    /// Rounded up to whole seconds, so that similar requests share a class.
+    pub time_request: Option<Duration>,
 }
 
 impl Needs {
@@ -46,6 +49,9 @@ impl Needs {
             booking: options
                 .map(|options| options.booking.clone())
                 .filter(|booking| *booking != Booking::default()),
+            time_request: options.and_then(|options| options.time_request).map(|time| {
+                Duration::from_secs(time.as_secs().saturating_add((time.subsec_nanos() > 0).into()))
+            }),
         }
     }
 
@@ -54,13 +60,24 @@ impl Needs {
             && self.native_function.as_ref().is_none_or(|name| worker.spec.native_functions.contains(name))
     }
 
+    /// Whether the worker could run such a task, given the time.
+    pub(super) fn suits(&self, worker: &Worker) -> bool {
+        self.has_runtime(worker) && self.booking.as_ref().is_none_or(|booking| worker.could_book(booking))
+    }
+
+    pub(super) fn has_time(&self, worker: &Worker) -> bool {
+        self.time_request.zip(worker.spec.time_left).is_none_or(|(request, left)| request <= left)
+    }
+
+    /// Such a task fits the worker's time only if it starts at once, so it is never sent ahead.
+    pub(super) fn is_pressed(&self, worker: &Worker) -> bool {
+        self.time_request.is_some() && worker.leaves_at.is_some()
+    }
+
     fn eligible(&self, workers: &Workers) -> Vec<WorkerIndex> {
         let among = |names: &[String]| -> Vec<WorkerIndex> {
-            let fits = |worker: &Worker| {
-                worker.retiring.is_none()
-                    && self.has_runtime(worker)
-                    && self.booking.as_ref().is_none_or(|booking| worker.could_book(booking))
-            };
+            let fits =
+                |worker: &Worker| worker.retiring.is_none() && self.suits(worker) && self.has_time(worker);
             workers.named(names).filter(|(_, worker)| fits(worker)).map(|(index, _)| index).collect()
         };
         let named = among(&self.workers);
@@ -101,6 +118,7 @@ impl Class {
         worker.takes_work()
             && self.eligible.binary_search(&index).is_ok()
             && self.needs.booking.as_ref().is_none_or(|booking| worker.can_book(booking))
+            && (!self.needs.is_pressed(worker) || worker.has_free_slot())
     }
 
     /// The queued task that goes first.
@@ -142,8 +160,11 @@ impl Classes {
 
     /// The class of a new task.
     pub(super) fn join(&mut self, function: &Function, options: Option<&Options>) -> ClassIndex {
-        let plain =
-            options.is_none_or(|options| options.workers.is_empty() && options.booking == Booking::default());
+        let plain = options.is_none_or(|options| {
+            options.workers.is_empty()
+                && options.booking == Booking::default()
+                && options.time_request.is_none()
+        });
         let index = match self.last_plain {
             Some((digest, index)) if plain && digest == function.digest => index,
             _ => self.intern(Needs::of(function, options)),

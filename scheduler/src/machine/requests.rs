@@ -73,6 +73,7 @@ impl Machine {
                 let present = self.workers.iter().filter(|(_, worker)| worker.takes_work()).count();
                 return (present >= *at_least as usize).then(|| Ok(Reply::Workers(self.describe_workers())));
             }
+            Step::Asked(Request::Demand) => return Some(Ok(Reply::Demand(self.demand()))),
             Step::Asked(Request::Tasks(selection)) => {
                 return Some(Ok(Reply::Tasks(self.describe_selection(selection))));
             }

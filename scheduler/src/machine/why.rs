@@ -153,6 +153,12 @@ impl Machine {
                 None => "waits for a worker that runs Python; a native worker needs --python".into(),
             });
         }
+        let most_left = able.iter().filter_map(|worker| worker.spec.time_left).max().unwrap_or_default();
+        able.retain(|worker| needs.has_time(worker));
+        if able.is_empty() {
+            let (request, left) = (needs.time_request.unwrap_or_default().as_secs(), most_left.as_secs());
+            return Err(format!("asks for {request} s, and the most that any worker has left is {left} s"));
+        }
         let Some(booking) = &needs.booking else { return Ok(able) };
         if able.iter().any(|worker| worker.could_book(booking)) {
             able.retain(|worker| worker.could_book(booking));

@@ -159,6 +159,7 @@ fn a_late_worker_gets_the_preparations_in_order_and_is_waited_for() {
         runs_python: true,
         native_functions: Vec::new(),
         local_directory: String::new(),
+        time_left: None,
     };
     let link = LinkId(100);
     rig.event(Event::WorkerOpened(

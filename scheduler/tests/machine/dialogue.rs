@@ -49,6 +49,7 @@ impl Dialogue {
             runs_python: true,
             native_functions: Vec::new(),
             local_directory: String::new(),
+            time_left: None,
         };
         self.event(Event::WorkerOpened(
             LinkId(worker),

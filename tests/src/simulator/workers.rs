@@ -87,6 +87,7 @@ impl World {
             runs_python: true,
             native_functions: vec!["native".into()],
             local_directory: String::new(),
+            time_left: None,
         };
         let machine = Machine::new(Config { slots: spec.slots, runs_python: true, can_kill: true });
         let (store, executors, frozen_until, cut_off_until, fetches) = Default::default();

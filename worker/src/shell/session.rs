@@ -21,6 +21,8 @@ type Frame = Result<Vec<ToWorker>, whimbrel_protocol::Error>;
 
 pub(super) struct Session {
     route: Route,
+    /// The moment from which the worker's `time_left` counts.
+    began: Instant,
     scheduler: Option<Address>,
     uplink: Option<Uplink>,
     dialling: Option<AbortHandle>,
@@ -37,6 +39,7 @@ impl Session {
     pub(super) fn new(route: Route, began: Instant) -> Self {
         Self {
             route,
+            began,
             scheduler: None,
             uplink: None,
             dialling: None,
@@ -87,7 +90,9 @@ impl Shell {
         }
         self.dialer.set_scheduler(scheduler);
         let (resumes, inventory) = (self.machine.cluster(), self.machine.inventory());
-        let hello = Hello::Worker(Box::new(WorkerHello { spec: self.spec.clone(), resumes, inventory }));
+        let mut spec = self.spec.clone();
+        spec.time_left = spec.time_left.map(|left| left.saturating_sub(self.session.began.elapsed()));
+        let hello = Hello::Worker(Box::new(WorkerHello { spec, resumes, inventory }));
         self.session.uplink = Some(Uplink::open(link, hello));
         self.feed(Event::Dialled);
     }

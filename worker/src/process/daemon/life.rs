@@ -7,12 +7,22 @@ use std::{
         unix::{net::UnixStream, process::ExitStatusExt},
     },
     process::Command,
+    time::Duration,
 };
 
-use tokio::{io::Interest, process::Child, task::spawn_blocking};
+use tokio::{
+    io::Interest,
+    process::Child,
+    task::spawn_blocking,
+    time::{Instant, sleep_until},
+};
 use whimbrel_protocol::WorkerId;
 
 use crate::process::{linux, socket::watch};
+
+/// A batch system sends SIGTERM to each process of a job in turn. The daemon waits this long for its
+/// own, which excuses the executor's end.
+const SIGNAL_SPREAD: Duration = Duration::from_millis(300);
 
 pub(in crate::process) enum Life {
     Process(Box<Process>),
@@ -27,6 +37,7 @@ pub(in crate::process) struct Process {
     /// The name of a variable that all its descendants inherit, wherever they move.
     marker: String,
     swept: bool,
+    excused_until: Option<Instant>,
 }
 
 impl Life {
@@ -40,7 +51,14 @@ impl Life {
             .spawn()
             .map_err(|error| io::Error::new(error.kind(), format!("{program}: {error}")))?;
         let pid = child.id().ok_or_else(|| io::Error::other("it has no process id"))?;
-        Ok(Self::Process(Box::new(Process { child, pid, born: linux::birth(pid), marker, swept: false })))
+        Ok(Self::Process(Box::new(Process {
+            child,
+            pid,
+            born: linux::birth(pid),
+            marker,
+            swept: false,
+            excused_until: None,
+        })))
     }
 
     pub(super) fn pid(&self) -> Option<u32> {
@@ -56,7 +74,11 @@ impl Life {
             hung_up(control).await;
             return "stopped".into();
         };
-        match process.child.wait().await.map(|status| (status.signal(), status.code())) {
+        let status = process.child.wait().await.map(|status| (status.signal(), status.code()));
+        if matches!(status, Ok((Some(libc::SIGTERM), _))) {
+            sleep_until(*process.excused_until.get_or_insert_with(|| Instant::now() + SIGNAL_SPREAD)).await;
+        }
+        match status {
             Ok((Some(signal), _)) => format!("was killed by {}", linux::signal_name(signal)),
             Ok((_, Some(code))) => format!("exited with code {code}"),
             // Other code in this process has taken the status.
