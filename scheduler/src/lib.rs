@@ -18,6 +18,8 @@ mod error;
 #[doc(hidden)]
 pub mod executor;
 #[doc(hidden)]
+pub mod hub;
+#[doc(hidden)]
 pub mod journal;
 mod links;
 #[doc(hidden)]

@@ -27,6 +27,7 @@ use whimbrel_protocol::{
 use crate::{
     driver::{Inbox, Input},
     executor::Executor,
+    hub::Hub,
     machine::{Event, LinkId},
 };
 
@@ -79,6 +80,7 @@ pub(crate) struct Links(Arc<Shared>);
 struct Shared {
     secret: Secret,
     executor: Executor,
+    hub: Hub,
     inbox: Inbox,
     stop: CancellationToken,
     tasks: TaskTracker,
@@ -98,6 +100,7 @@ impl Links {
         Self(Arc::new(Shared {
             secret,
             executor,
+            hub: Hub::default(),
             inbox,
             stop,
             tasks,
@@ -169,6 +172,11 @@ impl Links {
                 None => {}
             },
             Hello::Tunnel(worker) => drop(self.0.stop.run_until_cancelled(self.tunnel(link, worker)).await),
+            Hello::Hub(hello) => {
+                let ended =
+                    || async { self.0.inbox.inspect(move |_machine| Some(Vec::new())).await.flatten() };
+                self.0.stop.run_until_cancelled(self.0.hub.serve(link, hello, ended)).await;
+            }
         }
     }
 

@@ -77,6 +77,7 @@ pub fn frames(mut bytes: &[u8]) -> usize {
                 Hello::Client(hello) => Event::ClientOpened(LinkId(links.next()?), hello),
                 Hello::Worker(hello) => Event::WorkerOpened(LinkId(links.next()?), hello),
                 Hello::Tunnel(id) => Event::WorkerDead(id),
+                Hello::Hub(_) => return None,
             },
             4 => Event::Closed(LinkId(1)),
             5 => {

@@ -10,13 +10,14 @@ mod client;
 mod coordination;
 mod data;
 mod gang;
+mod hub;
 mod query;
 mod task;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{client::*, coordination::*, data::*, gang::*, query::*, task::*, worker::*};
+pub use self::{client::*, coordination::*, data::*, gang::*, hub::*, query::*, task::*, worker::*};
 use crate::WorkerId;
 
 /// The first frame on a link to a scheduler.
@@ -27,4 +28,6 @@ pub enum Hello {
     /// Asks the scheduler to join this link to a worker's port. It answers with one
     /// `Result<(), String>`, and after `Ok` only copies bytes.
     Tunnel(WorkerId),
+    /// Asks the hub to join this link to that of another rank. It answers with [`HubReply`].
+    Hub(HubHello),
 }
