@@ -220,6 +220,16 @@ impl DataLink {
         Ok(outcome)
     }
 
+    /// Gives the link over to the worker's service of that name.
+    pub async fn into_service(mut self, name: &str) -> Result<Link, Error> {
+        self.link.writer.send(&DataRequest::Service(name.into())).await?;
+        match self.reply().await? {
+            DataReply::Serving => Ok(self.link),
+            DataReply::Failed(failure) => Err(io::Error::other(failure).into()),
+            _ => Err(out_of_turn()),
+        }
+    }
+
     async fn reply(&mut self) -> Result<DataReply, Error> {
         loop {
             match self.link.reader.recv().await? {

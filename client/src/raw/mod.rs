@@ -16,6 +16,7 @@ mod notices;
 mod outbox;
 mod requests;
 mod scatter;
+mod services;
 mod shared;
 mod submit;
 mod wait;

@@ -21,6 +21,8 @@ pub enum DataRequest {
     Put(ClusterId, Vec<(TaskId, Body)>),
     /// Runs in the main executor, outside any slot. Answered with `Returned` or `Failed`.
     Call(Blob),
+    /// Hands the link to the worker's service of that name, for good. Answered with `Serving` or `Failed`.
+    Service(String),
 }
 
 /// How one value travels.
@@ -53,4 +55,5 @@ pub enum DataReply {
     Stored,
     Returned(Blob),
     Failed(Arc<Failure>),
+    Serving,
 }

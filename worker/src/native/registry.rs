@@ -1,15 +1,18 @@
-//! The Rust functions that a worker offers, by name.
+//! The Rust functions and services that a worker offers, by name.
 
 use std::{collections::BTreeMap, fmt, sync::Arc};
 
+use futures::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
-use whimbrel_protocol::{Task, value::MESSAGE_PACK};
+use whimbrel_protocol::{Error, Link, Task, WorkerId, value::MESSAGE_PACK};
 
 /// Any error can end a task. Its message reaches the caller, followed by those of its sources.
 pub type TaskError = Box<dyn std::error::Error + Send + Sync>;
 
 /// Takes a MessagePack array, and returns a tagged value or the message of a failure.
 pub(super) type Erased = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
+
+type Service = dyn Fn(WorkerId, Link) -> BoxFuture<'static, Result<(), Error>> + Send + Sync;
 
 /// Rust functions that a worker can run.
 ///
@@ -23,6 +26,7 @@ pub(super) type Erased = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
 #[derive(Clone, Default)]
 pub struct Registry {
     functions: BTreeMap<&'static str, Arc<Erased>>,
+    services: BTreeMap<&'static str, Arc<Service>>,
 }
 
 impl Registry {
@@ -55,6 +59,23 @@ impl Registry {
         self
     }
 
+    /// Adds a service on the worker's own port. It takes no slot, and is given each authenticated link
+    /// that asks for it by name. Its futures must not block, and are dropped when the worker ends.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn service<F, S>(mut self, name: &'static str, serve: F) -> Self
+    where
+        F: Fn(WorkerId, Link) -> S + Send + Sync + 'static,
+        S: Future<Output = Result<(), Error>> + Send + 'static,
+    {
+        self.services.insert(name, Arc::new(move |worker, link| serve(worker, link).boxed()));
+        self
+    }
+
+    pub(crate) fn find_service(&self, name: &str) -> Option<&Service> {
+        self.services.get(name).map(|service| &**service)
+    }
+
     /// In alphabetical order.
     pub fn names(&self) -> impl Iterator<Item = &'static str> {
         self.functions.keys().copied()
@@ -62,6 +83,7 @@ impl Registry {
 
     pub(crate) fn extend(&mut self, other: Self) {
         self.functions.extend(other.functions);
+        self.services.extend(other.services);
     }
 
     pub(super) fn get(&self, name: &str) -> Option<&Erased> {

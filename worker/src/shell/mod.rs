@@ -105,7 +105,8 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
     };
     let mut servers = JoinSet::new();
     for listener in listeners {
-        servers.spawn(server::serve(listener, setup.worker, setup.secret.clone(), access.clone()));
+        let secret = setup.secret.clone();
+        servers.spawn(server::serve(listener, setup.worker, secret, access.clone(), registry.clone()));
     }
     let (status, mut seen) = watch::channel(Status::default());
     let worker = Worker::new(spec.clone(), access.clone(), seen.clone());

@@ -1,4 +1,5 @@
-//! The worker's own port: it serves results, takes scattered values, and passes on calls.
+//! The worker's own port: it serves results, takes scattered values, passes on calls, and hands
+//! links to services.
 //!
 //! Stored results are served straight from the store, so they wait for no executor.
 
@@ -8,7 +9,7 @@ use futures::FutureExt;
 use tokio::{sync::oneshot, task::JoinSet};
 use whimbrel_protocol::{
     ClusterId, Error, Lease, Link, Listener, MAX_DESCRIPTORS, Reader, Secret, TaskId, WorkerId, Writer,
-    message::{Body, DataReply, DataRequest, Fetched},
+    message::{Body, DataReply, DataRequest, Failure, FailureKind, Fetched},
 };
 
 use super::{
@@ -16,7 +17,7 @@ use super::{
     access::{Put, Readable, Unread},
     transfer,
 };
-use crate::executor::SHARED_VALUE_BYTES;
+use crate::{Registry, executor::SHARED_VALUE_BYTES};
 
 const WAIT_EVERY: Duration = Duration::from_secs(1);
 /// How long a peer may stall in the middle of a value. An idle link may last for ever.
@@ -25,16 +26,25 @@ const FRAME_BYTES: usize = 1 << 20;
 const FRAME_VALUES: usize = 4096;
 
 /// Serves until it is dropped, which closes its links too.
-pub(super) async fn serve(listener: Listener, worker: WorkerId, secret: Secret, access: Access) {
+pub(super) async fn serve(
+    listener: Listener,
+    worker: WorkerId,
+    secret: Secret,
+    access: Access,
+    registry: Registry,
+) {
+    let registry = Arc::new(registry);
     let mut links = JoinSet::new();
     loop {
         let incoming = tokio::select! {
             incoming = listener.accept() => incoming,
             Some(_) = links.join_next() => continue,
         };
-        let (secret, access) = (secret.clone(), access.clone());
+        let (secret, access, registry) = (secret.clone(), access.clone(), registry.clone());
         links.spawn(async move {
-            match async { answer(incoming.authenticate(&secret).await?, worker, access).await }.await {
+            match async { answer(incoming.authenticate(&secret).await?, worker, access, &registry).await }
+                .await
+            {
                 Ok(()) | Err(Error::Closed) => {}
                 Err(error) => tracing::info!(%error, "closed a link to the worker's port"),
             }
@@ -42,8 +52,8 @@ pub(super) async fn serve(listener: Listener, worker: WorkerId, secret: Secret, 
     }
 }
 
-async fn answer(link: Link, worker: WorkerId, access: Access) -> Result<(), Error> {
-    let Link { mut reader, mut writer, .. } = link;
+async fn answer(link: Link, worker: WorkerId, access: Access, registry: &Registry) -> Result<(), Error> {
+    let Link { mut reader, mut writer, local, peer } = link;
     writer.set_patience(Some(PATIENCE));
     loop {
         reader.set_patience(None);
@@ -62,6 +72,16 @@ async fn answer(link: Link, worker: WorkerId, access: Access) -> Result<(), Erro
                 let outcome = keeping_alive(&mut writer, access.call(payload)).await?;
                 outcome.map_or_else(DataReply::Failed, DataReply::Returned)
             }
+            DataRequest::Service(name) => match registry.find_service(&name) {
+                Some(service) => {
+                    writer.send(&DataReply::Serving).await?;
+                    return service(worker, Link { reader, writer, local, peer }).await;
+                }
+                None => {
+                    let message = format!("it has no service named {name:?}");
+                    DataReply::Failed(Failure::shared(FailureKind::UnknownFunction, message))
+                }
+            },
         };
         writer.send(&reply).await?;
     }
