@@ -173,8 +173,9 @@ impl Links {
             },
             Hello::Tunnel(worker) => drop(self.0.stop.run_until_cancelled(self.tunnel(link, worker)).await),
             Hello::Hub(hello) => {
-                let ended =
-                    || async { self.0.inbox.inspect(move |_machine| Some(Vec::new())).await.flatten() };
+                let ended = || async {
+                    self.0.inbox.inspect(move |machine| machine.ended_ranks(hello.token)).await.flatten()
+                };
                 self.0.stop.run_until_cancelled(self.0.hub.serve(link, hello, ended)).await;
             }
         }

@@ -66,7 +66,13 @@ impl Rig {
             topology,
             framework: None,
         };
-        RankSpec { place, devices: Vec::new(), scheduler: self.address.clone(), secret: secret() }
+        RankSpec {
+            place,
+            devices: Vec::new(),
+            worker: self.address.clone(),
+            scheduler: self.address.clone(),
+            secret: secret(),
+        }
     }
 
     /// The result of each rank.

@@ -10,7 +10,7 @@ use crate::{Address, Digest, Secret};
 pub const GPU: &str = "GPU";
 
 /// The most ranks that a gang may have.
-pub const MAX_GANG_SIZE: u32 = 4096;
+pub const MAX_GANG_SIZE: u32 = 1024;
 
 /// Names one attempt of one gang. A retry has another, and so has an attempt by a restarted scheduler.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -50,8 +50,20 @@ impl FromStr for Topology {
     }
 }
 
+/// How a gang's ranks are placed, and what they are told of it.
+///
+/// A gang is submitted as a row for each rank, then a row of [`super::Runtime::List`] that has them as
+/// its inputs. The options of all those rows hold this.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct GangShape {
+    /// As few ranks on each worker as the cluster's size allows, and not as few hosts as possible.
+    pub spread: bool,
+    pub topology: Topology,
+    pub framework: Option<String>,
+}
+
 /// Where one rank runs.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RankHost {
     /// The host in its worker's address, at which others reach it. It is `127.0.0.1` for a worker
     /// that listens on no network.
@@ -88,6 +100,8 @@ pub struct RankSpec {
     pub place: Rank,
     /// Its GPUs, as the entries of `CUDA_VISIBLE_DEVICES`. It has none unless it booked some.
     pub devices: Vec<String>,
+    /// Its worker's own address.
+    pub worker: Address,
     /// The address at which its worker reaches the scheduler.
     pub scheduler: Address,
     pub secret: Secret,

@@ -4,6 +4,7 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
+use super::GangShape;
 use crate::{Address, Blob, Digest, Key, WorkerId};
 
 /// A result of at most this size rides along with the message that announces it.
@@ -21,6 +22,8 @@ pub enum Runtime {
     Constant,
     /// Nothing: a client puts the result on a worker, and it cannot be computed again.
     Scattered,
+    /// Nothing: the worker stores the list of the task's inputs as its result, and takes no slot.
+    List,
 }
 
 /// The part that many tasks share. It crosses each link once.
@@ -74,6 +77,9 @@ pub struct Options {
     pub time_request: Option<Duration>,
     /// The result stays in its executor as an actor, and calls go to it.
     pub actor: bool,
+    /// Present for a gang, and for each of its ranks.
+    #[serde(default)]
+    pub gang: Option<Arc<GangShape>>,
 }
 
 /// Why a task has no result.
@@ -98,6 +104,8 @@ pub enum FailureKind {
     Disconnected,
     /// The task asked to run again, on another worker if it can. No client hears of it.
     Rescheduled,
+    /// A rank failed because another had ended. No client hears of it under this name.
+    Echo,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -111,12 +119,15 @@ pub struct Failure {
     pub exception: Blob,
     /// The task that failed first. The scheduler fills it in, and its consumers share it.
     pub origin: Option<Key>,
+    /// The rank that failed first, if a gang failed.
+    #[serde(default)]
+    pub rank: Option<u32>,
 }
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
         let (traceback, exception) = Default::default();
-        Self { kind, message: message.into(), traceback, exception, origin: None }
+        Self { kind, message: message.into(), traceback, exception, origin: None, rank: None }
     }
 
     pub fn shared(kind: FailureKind, message: impl Into<String>) -> Arc<Self> {

@@ -11,7 +11,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use serde::{Deserialize, Serialize};
 
-use super::{Booking, Contact, Failure, Function, Options, Preparation, PreparationId, ResultInfo};
+use super::{
+    Booking, Contact, Failure, Function, GangToken, Options, Preparation, PreparationId, Rank, ResultInfo,
+};
 use crate::{Attempt, Blob, ClusterId, FunctionId, KeySpec, TaskId, WorkerId};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -49,6 +51,9 @@ pub struct Inventory {
     pub attempts: Vec<(TaskId, Attempt, Booking)>,
     /// Attempts that ended as `Failed` or `Crashed`, and are not yet [`ToWorker::Settled`].
     pub unsettled: Vec<(TaskId, Attempt, Outcome)>,
+    /// The attempts that are ranks and the results that ranks made here, each with its gang's attempt.
+    #[serde(default)]
+    pub ranks: Vec<(TaskId, GangToken)>,
 }
 
 /// The order in which tasks start: the least goes first.
@@ -72,6 +77,10 @@ pub struct Assignment {
     pub alone: bool,
     /// The measured duration of its function, or `None` while that is unknown.
     pub expected_us: Option<u32>,
+    /// A rank has its room already, and starts as soon as its inputs are here. It runs even if the
+    /// worker holds a result of it.
+    #[serde(default)]
+    pub rank: Option<Arc<Rank>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

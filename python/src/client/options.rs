@@ -36,6 +36,7 @@ impl Options {
             time_limit: time_limit.map(duration).transpose()?,
             time_request: time_request.map(duration).transpose()?,
             actor,
+            gang: None,
         })))
     }
 }

@@ -97,7 +97,7 @@ impl Machine {
         self.fail(index, Failure::shared(FailureKind::Cancelled, message));
     }
 
-    fn stop(&mut self, worker: WorkerIndex, task: TaskId) {
+    pub(super) fn stop(&mut self, worker: WorkerIndex, task: TaskId) {
         let stop = self.workers.update_run(worker, task, |run| {
             (run.task, run.recalled, run.stopped) = (None, true, true);
             ToWorker::Stop { task, attempt: run.attempt }

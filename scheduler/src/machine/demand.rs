@@ -57,6 +57,7 @@ impl Machine {
             demand.slots += slots;
             work_us = work_us.saturating_add(slots.saturating_mul(each_us));
         }
+        demand.least_slots = demand.least_slots.max(self.largest_gang_slots());
         Demand { work: Duration::from_micros(work_us), ..demand }
     }
 }

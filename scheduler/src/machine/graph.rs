@@ -65,6 +65,9 @@ impl Machine {
         let (is_active, status) = (new.is_active(), new.status());
         let old = std::mem::replace(&mut task.state, new);
         self.functions.count(task.function, Some(old.status()), Some(status));
+        if task.is_of_gang() {
+            self.gangs.touch(index);
+        }
         match &old {
             State::Queued => self.classes.left_queue(task.class),
             State::Done(Stored { inline: Some(place), .. }) => self.tasks.drop_inline(*place),
@@ -170,6 +173,9 @@ impl Machine {
     }
 
     fn fail_with(&mut self, index: TaskIndex, failure: Arc<Failure>) {
+        if self.tasks[index].is_of_gang() {
+            self.stop_gang_of(index);
+        }
         self.transition(index, State::Failed(failure.clone()));
         self.announce(index);
         // An assigned consumer may have its input already. If not, it comes back and fails then.
@@ -289,6 +295,9 @@ impl Machine {
     /// Removes a task that has no holds, consumers, replicas or attempt.
     pub(super) fn forget(&mut self, index: TaskIndex) {
         self.transition(index, State::Released);
+        if self.tasks[index].is_of_gang() {
+            self.dissolve_gang(index);
+        }
         self.unkey(index);
         let task = self.tasks.remove(index);
         self.record(|_| Record::Forgotten(task.id));

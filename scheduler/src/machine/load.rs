@@ -12,17 +12,22 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use slab::Slab;
 use whimbrel_protocol::{
     Attempt, TaskId, WorkerId,
-    message::{Booking, Options, ToWorker, Usage, WorkerSpec},
+    message::{Booking, GangToken, Options, ToWorker, Usage, WorkerSpec},
 };
 
-use super::{Instruction, LinkId, functions::FunctionIndex, task::TaskIndex};
+use super::{
+    Instruction, LinkId,
+    functions::FunctionIndex,
+    gangs::{Amounts, Reservation},
+    task::TaskIndex,
+};
 
 /// How much work a slot is given ahead: enough to ride out a scheduler that shares its core.
 pub(super) const AHEAD_US: u64 = 20_000;
 /// How many bytes of results a slot may be about to make before it is given more ahead.
 const AHEAD_BYTES: u64 = 4 << 20;
 /// Sums of fractions of a resource are not exact.
-const RESOURCE_SLACK: f64 = 1e-9;
+pub(super) const RESOURCE_SLACK: f64 = 1e-9;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct WorkerIndex(pub u32);
@@ -53,6 +58,8 @@ pub(super) struct Run {
     pub stopped: bool,
     /// The idle worker that it was recalled for.
     pub thief: Option<WorkerId>,
+    /// Its gang's attempt, and its number there.
+    pub rank: Option<(GangToken, u32)>,
 }
 
 /// The sums over a worker's runs.
@@ -69,6 +76,9 @@ pub(super) struct Load {
     pub booked_memory_bytes: u64,
     /// In the order of the worker's resources.
     pub booked_resources: Vec<f64>,
+    /// What is held by ranks, and what runs that have seceded still hold.
+    pub by_ranks: Amounts,
+    pub by_seceded: Amounts,
     pub priority_ranks: BTreeMap<u32, u64>,
 }
 
@@ -95,6 +105,11 @@ impl Load {
             self.priority_ranks.remove(&run.priority_rank);
         }
         if let Some(options) = &run.booked {
+            if run.seceded {
+                self.by_seceded.add(&Amounts::of(&options.booking, spec).without_slots(), sign as f64);
+            } else if run.rank.is_some() {
+                self.by_ranks.add(&Amounts::of(&options.booking, spec), sign as f64);
+            }
             add(&mut self.booked_memory_bytes, options.booking.memory_bytes);
             self.booked_resources.resize(spec.resources.len(), 0.0);
             for ((name, _), booked) in spec.resources.iter().zip(&mut self.booked_resources) {
@@ -127,6 +142,7 @@ pub(super) struct Worker {
     pub restarting: bool,
     pub runs: IndexMap<TaskId, Run, FxBuildHasher>,
     pub load: Load,
+    pub reservations: Vec<Reservation>,
     pub replicas: FxHashSet<TaskIndex>,
     pub replica_bytes: u64,
     pub finished: u64,
@@ -153,6 +169,7 @@ impl Worker {
             restarting: false,
             runs: IndexMap::default(),
             load: Load::default(),
+            reservations: Vec::new(),
             replicas: FxHashSet::default(),
             replica_bytes: 0,
             finished: 0,
@@ -327,6 +344,7 @@ impl Workers {
         worker.load.count(&worker.spec, &run, -1);
         if worker.runs.is_empty() {
             worker.load.booked_resources.clear();
+            (worker.load.by_ranks, worker.load.by_seceded) = Default::default();
         }
         self.reclassify(index);
         Some(run)

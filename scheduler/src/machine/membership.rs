@@ -14,7 +14,7 @@ use whimbrel_protocol::{
 use super::{
     AfterCommit, Instruction, LinkId, Machine, Peer, Record,
     load::{Run, Worker, WorkerIndex},
-    task::State,
+    task::{State, Task},
 };
 
 /// A task runs alone after this many workers were lost with it. One loss is usually the machine's
@@ -83,7 +83,7 @@ impl Machine {
 
     /// Makes the scheduler's view of a worker agree with the worker's own.
     fn reconcile(&mut self, worker: WorkerIndex, inventory: Inventory) {
-        let Inventory { results, attempts, unsettled } = inventory;
+        let Inventory { mut results, attempts, unsettled, ranks } = inventory;
         let held: FxHashSet<TaskId> = results.iter().map(|(id, _)| *id).collect();
         let gone = self.workers[worker].replicas.iter().filter(|task| !held.contains(&self.tasks[**task].id));
         for task in gone.copied().collect::<Vec<_>>() {
@@ -94,6 +94,7 @@ impl Machine {
         }
         let live: FxHashMap<TaskId, Attempt> =
             attempts.iter().map(|(id, attempt, _)| (*id, *attempt)).collect();
+        self.reconcile_ranks(worker, &live, &ranks, &mut results);
         let ended = self.workers[worker].runs.iter().filter(|(id, run)| live.get(id) != Some(&run.attempt));
         for id in ended.map(|(id, _)| *id).collect::<Vec<_>>() {
             // If it finished, its result is adopted below.
@@ -133,9 +134,12 @@ impl Machine {
             }
             // New attempts must not be mistaken for those of an earlier scheduler.
             self.last_attempt = self.last_attempt.max(attempt);
-            let unplaced =
-                |state: &State| matches!(state, State::Released | State::Waiting { .. } | State::Queued);
-            let run = match self.tasks.find(id).filter(|task| unplaced(&self.tasks[*task].state)) {
+            // What is part of a gang is good only along with the rest of that.
+            let unplaced = |task: &Task| {
+                matches!(task.state, State::Released | State::Waiting { .. } | State::Queued)
+                    && !task.is_of_gang()
+            };
+            let run = match self.tasks.find(id).filter(|task| unplaced(&self.tasks[*task])) {
                 Some(task) => {
                     self.transition(task, State::Assigned { worker });
                     self.agenda.unwanted.push(task);
@@ -239,6 +243,10 @@ impl Machine {
         }
         let runs = std::mem::take(&mut self.workers[worker].runs);
         for run in runs.values() {
+            if run.rank.is_some() {
+                self.rank_lost(run, &address, fault);
+                continue;
+            }
             let Some(index) = run.task else { continue };
             // A task that ends its worker at once may leave no time to say that it started.
             let started = run.started_at.is_some() || (runs.len() == 1 && !run.fetches);

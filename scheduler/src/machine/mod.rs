@@ -10,6 +10,7 @@ mod coordination;
 mod demand;
 mod describe;
 mod functions;
+mod gangs;
 mod graph;
 mod hand_over;
 mod id_map;
@@ -39,7 +40,12 @@ use self::{
     clients::Clients, functions::Functions, graph::Agenda, hand_over::Copies, load::Workers, queue::Classes,
     recovery::Recovery, requests::Goal, task::Tasks,
 };
-pub use self::{coordination::Change, describe::Progress, record::Record};
+pub use self::{
+    coordination::Change,
+    describe::Progress,
+    gangs::{GangInfo, GangStatus},
+    record::Record,
+};
 
 /// How often the machine wants [`Event::Tick`].
 pub const TICK: Duration = Duration::from_millis(100);
@@ -143,6 +149,7 @@ pub struct Machine {
     links: FxHashMap<LinkId, Peer>,
     agenda: Agenda,
     copies: Copies,
+    gangs: gangs::Gangs,
     coordination: coordination::Coordination,
     goals: Vec<Goal>,
     goals_stale: bool,
@@ -173,6 +180,7 @@ impl Machine {
             links: FxHashMap::default(),
             agenda: Agenda::default(),
             copies: Copies::default(),
+            gangs: gangs::Gangs::new(cluster),
             coordination: Default::default(),
             goals: Vec::new(),
             goals_stale: false,
@@ -234,7 +242,7 @@ impl Machine {
         self.flush_coordination();
         if self.recovery.is_none() {
             self.pursue_goals();
-            self.dispatch();
+            self.dispatch_with_gangs();
             self.feed_idle_workers();
         }
         if !self.records.is_empty() {

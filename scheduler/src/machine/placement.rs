@@ -4,11 +4,11 @@
 //! other is queued, and workers draw from the queues as they have room, which bounds how far loading
 //! can run ahead of consuming.
 
-use std::{cmp::Reverse, collections::BinaryHeap};
+use std::{cmp::Reverse, collections::BinaryHeap, sync::Arc};
 
 use smallvec::SmallVec;
 use whimbrel_protocol::message::{
-    Assignment, Failure, FailureKind, Input, Precedence, Runtime, Source, ToWorker,
+    Assignment, Failure, FailureKind, Input, Precedence, Rank, Runtime, Source, ToWorker,
 };
 
 use super::{
@@ -71,15 +71,21 @@ impl Machine {
         if !(matches!(task.state, State::Waiting { missing: 0 }) && task.is_needed()) {
             return;
         }
-        let class = &mut self.classes[task.class];
-        class.refresh(&self.workers);
-        let others = self.workers.iter().filter(|&(at, worker)| at != avoided && class.admits(at, worker));
+        self.classes[task.class].refresh(&self.workers);
+        let class = &self.classes[task.class];
+        let others = self.workers.iter().filter(|&(at, _)| at != avoided && self.admits(index, at));
         // Resources are booked in order of precedence, by the queue.
         let best =
             others.min_by_key(|(_, worker)| worker.wait_us()).filter(|_| class.needs.booking.is_none());
         if let Some((worker, _)) = best {
             self.assign(index, worker);
         }
+    }
+
+    /// Whether the worker could take the task now, if it had room. The task's class must be fresh.
+    pub(super) fn admits(&self, task: TaskIndex, at: WorkerIndex) -> bool {
+        self.classes[self.tasks[task].class].admits(at, &self.workers[at])
+            && self.passes_reservations(task, at)
     }
 
     /// The input's result, if it is worth going to. One that many tasks share is not: it is copied
@@ -128,7 +134,7 @@ impl Machine {
             }
         }
         candidates.extend(thief.into_iter().chain(self.workers.idle.last().copied()));
-        candidates.retain(|worker| class.admits(*worker, &self.workers[*worker]));
+        candidates.retain(|worker| self.admits(index, *worker));
         candidates.into_iter().min_by_key(|&worker| {
             let start_us = self.workers[worker].wait_us().saturating_add(self.transfer_us(index, worker));
             (start_us, self.workers[worker].replica_bytes)
@@ -165,7 +171,7 @@ impl Machine {
         }
         let class = &mut self.classes[task.class];
         class.refresh(&self.workers);
-        if class.needs.booking.is_none() && !class.needs.is_pressed(worker) && class.admits(at, worker) {
+        if class.needs.booking.is_none() && !class.needs.is_pressed(worker) && self.admits(index, at) {
             self.assign(index, at);
         }
     }
@@ -185,6 +191,9 @@ impl Machine {
         for class in self.classes.waiting.iter().copied().collect::<SmallVec<[_; 8]>>() {
             self.classes[class].refresh(&self.workers);
             self.refuse_unknown_function(class);
+            if self.classes[class].needs.gang {
+                continue;
+            }
             heads.extend(
                 self.classes[class].head(&self.tasks).map(|(precedence, _)| Reverse((precedence, class))),
             );
@@ -207,9 +216,7 @@ impl Machine {
                 return Drained::Overtaken(precedence);
             }
             let goes_on = |&(worker, share): &(WorkerIndex, u64)| {
-                share > 0
-                    && self.workers[worker].has_room()
-                    && self.classes[class].admits(worker, &self.workers[worker])
+                share > 0 && self.workers[worker].has_room() && self.admits(task, worker)
             };
             let Some((worker, share)) = turn.filter(goes_on).or_else(|| self.next_turn(class, task)) else {
                 return Drained::Blocked;
@@ -232,7 +239,7 @@ impl Machine {
         };
         let open = |index: &&WorkerIndex| {
             let worker = &self.workers[**index];
-            (worker.has_room() || outranks(worker)) && class.admits(**index, worker)
+            (worker.has_room() || outranks(worker)) && self.admits(task, **index)
         };
         let cost = |index: &&WorkerIndex| {
             let worker = &self.workers[**index];
@@ -271,7 +278,11 @@ impl Machine {
         }
     }
 
-    fn assign(&mut self, index: TaskIndex, worker: WorkerIndex) {
+    pub(super) fn assign(&mut self, index: TaskIndex, worker: WorkerIndex) {
+        self.assign_as(index, worker, None);
+    }
+
+    pub(super) fn assign_as(&mut self, index: TaskIndex, worker: WorkerIndex, rank: Option<Arc<Rank>>) {
         self.transition(index, State::Assigned { worker });
         let Task { id, function, .. } = self.tasks[index];
         if let Some(run) = self.workers[worker].runs.get_mut(&id) {
@@ -286,6 +297,7 @@ impl Machine {
         }
         self.last_attempt.0 = self.last_attempt.0.wrapping_add(1);
         let mut run = self.new_run(index, self.last_attempt);
+        run.rank = rank.as_ref().map(|rank| (rank.token, rank.rank));
         let inputs = (0..self.tasks[index].inputs.len())
             .map(|position| self.input_for(self.tasks[index].inputs[position].task, worker, &mut run))
             .collect();
@@ -300,6 +312,7 @@ impl Machine {
             precedence: task.precedence(),
             options: task.options.clone(),
             alone: task.suspect,
+            rank,
             expected_us: self.functions[function]
                 .measured
                 .duration_us
@@ -346,7 +359,7 @@ impl Machine {
             .and_then(|options| options.time_request)
             .map(|time| time.as_micros() as u64);
         let expected_us = match entry.function.runtime {
-            Runtime::Constant => 0,
+            Runtime::Constant | Runtime::List => 0,
             _ if task.suspect => UNKNOWN_US,
             _ => requested_us.or(entry.measured.duration_us).unwrap_or(UNKNOWN_US),
         };
@@ -381,6 +394,7 @@ impl Run {
             recalled: false,
             stopped: false,
             thief: None,
+            rank: None,
         }
     }
 }

@@ -33,7 +33,9 @@ pub(super) struct Needs {
     pub native_function: Option<String>,
     pub workers: Vec<String>,
     pub allow_other_workers: bool,
-    /// `None` for one plain slot.
+    /// Gangs and their ranks wait in a queue, but are never drawn from it.
+    pub gang: bool,
+    /// `None` for one plain slot, outside a gang.
     pub booking: Option<Booking>,
     /// Rounded up to whole seconds, so that similar requests share a class.
     pub time_request: Option<Duration>,
@@ -41,14 +43,16 @@ pub(super) struct Needs {
 
 impl Needs {
     fn of(function: &Function, options: Option<&Options>) -> Self {
+        let gang = options.is_some_and(|options| options.gang.is_some());
         Self {
+            gang,
             python: function.runtime == Runtime::Python,
             native_function: (function.runtime == Runtime::Native).then(|| function.name.clone()),
             workers: options.map(|options| options.workers.clone()).unwrap_or_default(),
             allow_other_workers: options.is_some_and(|options| options.allow_other_workers),
             booking: options
                 .map(|options| options.booking.clone())
-                .filter(|booking| *booking != Booking::default()),
+                .filter(|booking| gang || *booking != Booking::default()),
             time_request: options.and_then(|options| options.time_request).map(|time| {
                 Duration::from_secs(time.as_secs().saturating_add((time.subsec_nanos() > 0).into()))
             }),
@@ -74,7 +78,7 @@ impl Needs {
         self.time_request.is_some() && worker.leaves_at.is_some()
     }
 
-    fn eligible(&self, workers: &Workers) -> Vec<WorkerIndex> {
+    pub(super) fn eligible(&self, workers: &Workers) -> Vec<WorkerIndex> {
         let among = |names: &[String]| -> Vec<WorkerIndex> {
             let fits =
                 |worker: &Worker| worker.retiring.is_none() && self.suits(worker) && self.has_time(worker);
@@ -162,6 +166,7 @@ impl Classes {
     pub(super) fn join(&mut self, function: &Function, options: Option<&Options>) -> ClassIndex {
         let plain = options.is_none_or(|options| {
             options.workers.is_empty()
+                && options.gang.is_none()
                 && options.booking == Booking::default()
                 && options.time_request.is_none()
         });

@@ -86,6 +86,9 @@ impl Machine {
         let mut returned: Vec<_> = (recovery.returned.into_iter())
             .filter_map(|(id, (inventory, reports))| Some((id, self.workers.find(id)?, inventory, reports)))
             .collect();
+        self.resume_gangs(
+            returned.iter_mut().map(|(_, worker, inventory, _)| (*worker, inventory)).collect(),
+        );
         // Results go before attempts, and both before failures, which a retry may have overtaken.
         for (_, worker, inventory, _) in &mut returned {
             self.adopt_results(*worker, std::mem::take(&mut inventory.results));

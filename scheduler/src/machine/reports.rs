@@ -77,12 +77,18 @@ impl Machine {
     pub(super) fn on_ended(&mut self, worker: WorkerIndex, id: TaskId, attempt: Attempt, outcome: Outcome) {
         let unsettled = matches!(outcome, Outcome::Failed(_) | Outcome::Crashed { .. });
         let current = self.workers[worker].runs.get(&id).is_some_and(|run| run.attempt == attempt);
-        match current.then(|| self.workers.remove_run(worker, id)).flatten() {
+        let run = current.then(|| self.workers.remove_run(worker, id)).flatten();
+        let finished = matches!(outcome, Outcome::Finished { .. });
+        if let Some(run) = run.as_ref().filter(|run| finished && run.rank.is_some()) {
+            self.rank_finished(run);
+        }
+        match run {
+            Some(run @ Run { rank: Some(_), .. }) if !finished => self.rank_failed(&run, outcome),
             Some(run @ Run { task: Some(task), .. }) => self.apply_outcome(task, worker, &run, outcome),
             _ => {
                 let is_replica =
                     self.tasks.find(id).is_some_and(|task| self.workers[worker].replicas.contains(&task));
-                if matches!(outcome, Outcome::Finished { .. }) && !is_replica {
+                if finished && !is_replica {
                     self.workers.free(worker, id);
                 }
             }

@@ -242,6 +242,9 @@ impl Machine {
         if let Some(digest) = digest {
             self.tasks.by_key.insert(digest, index);
         }
+        if self.tasks[index].is_of_gang() {
+            self.form_gang(index);
+        }
         index
     }
 

@@ -22,6 +22,10 @@ const VICTIMS: usize = 4;
 impl Machine {
     pub(super) fn recall(&mut self, worker: WorkerIndex, task: TaskId, thief: Option<WorkerId>) {
         let ask = |run: &mut Run| {
+            // Its peers may have started, and would wait for it.
+            if run.rank.is_some() {
+                return None;
+            }
             run.thief = thief;
             (!std::mem::replace(&mut run.recalled, true) && run.started_at.is_none()).then_some(run.attempt)
         };
@@ -33,7 +37,7 @@ impl Machine {
     /// The runs that could start elsewhere.
     fn movable(&self, worker: WorkerIndex) -> impl Iterator<Item = (TaskIndex, &Run)> {
         let runs = self.workers[worker].runs.values().rev().take(SEARCH_LIMIT);
-        runs.filter(|run| run.started_at.is_none() && !run.recalled && !run.follows)
+        runs.filter(|run| run.started_at.is_none() && !run.recalled && !run.follows && run.rank.is_none())
             .filter_map(|run| Some((run.task?, run)))
     }
 
@@ -122,7 +126,7 @@ impl Machine {
                 let wait_us = if is_full { (worker.load.backlog_us + work_us) / worker.slots() } else { 0 };
                 (wait_us + MOVE_US).saturating_add(self.transfer_us(task, thief))
             };
-            let able = thieves.iter_mut().filter(|(thief, ..)| class.admits(*thief, &self.workers[*thief]));
+            let able = thieves.iter_mut().filter(|(thief, ..)| self.admits(task, *thief));
             let Some(best) = able.min_by_key(|thief| start_us(thief)) else { continue };
             if start_us(best) < backlog_us.saturating_sub(cost_us) / slots {
                 best.1 += cost_us.saturating_add(self.transfer_us(task, best.0)).min(1 << 40);

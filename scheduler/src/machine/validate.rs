@@ -22,6 +22,7 @@ impl Machine {
     /// Names the first invariant that does not hold.
     pub fn validate(&self) -> Result<(), String> {
         self.validate_coordination()?;
+        self.validate_gangs()?;
         let (mut users, mut queued) = (FxHashMap::default(), FxHashMap::default());
         for (index, task) in self.tasks.iter() {
             self.validate_edges(index, task)
@@ -83,7 +84,7 @@ impl Machine {
         }
         let active = task.consumers.iter().filter(|edge| self.tasks[edge.task].state.is_active()).count();
         ensure!(
-            task.needed_by as usize == active,
+            task.needed_by as usize == active + usize::from(self.gangs.is_pinned(index)),
             "it counts {} active consumers, not {active}",
             task.needed_by
         );
@@ -183,6 +184,7 @@ impl Machine {
         ensure!(self.tasks.len() == 0, "{} tasks are left", self.tasks.len());
         ensure!(self.tasks.by_key.is_empty(), "keys are left");
         ensure!(self.functions.iter().next().is_none(), "functions are left");
+        ensure!(self.gangs.is_empty(), "gangs are left");
         ensure!(self.classes.in_use() == 0, "classes are left");
         ensure!(self.clients.iter().next().is_none(), "clients are left");
         ensure!(

@@ -18,6 +18,11 @@ impl Machine {
                 "{key} is not known to the scheduler: it was released or cancelled, or never submitted."
             );
         };
+        self.why_task(task)
+    }
+
+    pub(super) fn why_task(&self, task: TaskIndex) -> String {
+        let key = self.key_of(task);
         let Some(input) = self.awaited_input(task) else { return format!("{key} {}.", self.standing(task)) };
         let missing = self.tasks.inputs(task).filter(|input| input.stored().is_none()).count();
         let more = if missing > 1 { format!(" (and {} more)", missing - 1) } else { String::new() };
@@ -41,7 +46,7 @@ impl Machine {
     fn awaited_input(&self, index: TaskIndex) -> Option<TaskIndex> {
         let task = &self.tasks[index];
         let waits = match task.state {
-            State::Waiting { .. } => true,
+            State::Waiting { .. } => !task.is_of_gang() || self.gang_standing(index).is_none(),
             State::Assigned { worker } => {
                 self.workers[worker].runs.get(&task.id).is_some_and(|run| run.follows)
             }
@@ -56,6 +61,9 @@ impl Machine {
     }
 
     fn standing(&self, index: TaskIndex) -> String {
+        if let Some(standing) = self.gang_standing(index) {
+            return standing;
+        }
         let task = &self.tasks[index];
         match &task.state {
             State::Released => "is not needed by anything, and has no result".into(),
@@ -73,7 +81,9 @@ impl Machine {
                 )
             }
             State::Failed(failure) => match &failure.origin {
-                Some(origin) if *origin != self.key_of(index) => {
+                Some(origin)
+                    if *origin != self.key_of(index) && !(task.is_of_gang() && failure.rank.is_some()) =>
+                {
                     format!("failed because its input {origin} did: {failure}")
                 }
                 _ => format!("failed: {failure}"),
@@ -81,7 +91,7 @@ impl Machine {
         }
     }
 
-    fn why_assigned(&self, index: TaskIndex, worker: WorkerIndex) -> String {
+    pub(super) fn why_assigned(&self, index: TaskIndex, worker: WorkerIndex) -> String {
         let (task, worker) = (&self.tasks[index], &self.workers[worker]);
         let address = worker.address();
         let run = worker.runs.get(&task.id);
@@ -137,7 +147,7 @@ impl Machine {
     }
 
     /// The workers that could ever run such a task, or why there are none.
-    fn able_workers(&self, needs: &Needs) -> Result<Vec<&Worker>, String> {
+    pub(super) fn able_workers(&self, needs: &Needs) -> Result<Vec<&Worker>, String> {
         if self.workers.len() == 0 {
             return Err("waits for a worker: the cluster has none".into());
         }
@@ -168,7 +178,7 @@ impl Machine {
     }
 }
 
-fn amounts(booking: &Booking) -> Vec<String> {
+pub(super) fn amounts(booking: &Booking) -> Vec<String> {
     let cpus = (booking.slots != 1).then(|| format!("{} cpus", booking.slots));
     let memory = (booking.memory_bytes > 0).then(|| format!("{} of memory", ByteSize(booking.memory_bytes)));
     let resources = booking.resources.iter().map(|(name, amount)| format!("{name}={amount}"));

@@ -156,6 +156,7 @@ impl Machine {
                     format!("this worker cannot run the Python function {name}; start it with --python");
                 return Err(failed(FailureKind::UnknownFunction, message));
             }
+            Runtime::List => return Err(failed(FailureKind::Refused, "this worker makes no lists".into())),
             Runtime::Scattered => {
                 return Err(failed(FailureKind::DataLost, "scattered data cannot be computed again".into()));
             }

@@ -26,6 +26,7 @@ impl Machine {
                     (*task, record.attempt, booking(record.options.as_ref().map(|o| &o.booking)))
                 })
                 .collect(),
+            ranks: Vec::new(),
             unsettled: (self.unsettled.iter())
                 .map(|(&(task, attempt), outcome)| (task, attempt, outcome.clone()))
                 .collect(),

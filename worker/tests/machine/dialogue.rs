@@ -35,6 +35,7 @@ pub(crate) fn task(number: u64) -> Task {
         options: None,
         alone: false,
         expected_us: None,
+        rank: None,
     })
 }
 

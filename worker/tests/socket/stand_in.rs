@@ -122,6 +122,7 @@ pub(crate) fn call(
         options: None,
         alone: false,
         expected_us: None,
+        rank: None,
     };
     [ToWorker::Define { id: FunctionId(0), function }, ToWorker::Assign(assignment)]
 }
