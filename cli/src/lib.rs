@@ -1,8 +1,10 @@
 //! The `whimbrel` command: one entry for the native binary and for the Python package's.
 
+mod autoscale;
 mod error;
 mod format;
 mod target;
+mod tether;
 mod why;
 
 mod builtins;
@@ -30,6 +32,14 @@ enum Command {
     Worker(Box<whimbrel_worker::Args>),
     /// Say what a task waits for, or how it ended.
     Why(why::Args),
+    /// Size a Kubernetes Deployment of workers to the backlog.
+    Autoscale(autoscale::Args),
+    /// Run a daemon until standard input closes.
+    #[command(hide = true)]
+    Tethered {
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        arguments: Vec<OsString>,
+    },
     /// Print the completions for a shell.
     Completions { shell: clap_complete::Shell },
 }
@@ -42,6 +52,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(builtins(), python),
         Ok(Command::Why(args)) => finish(args.run()),
+        Ok(Command::Autoscale(args)) => finish(args.run()),
+        Ok(Command::Tethered { arguments }) => {
+            tether::tether();
+            run([vec!["whimbrel".into()], arguments].concat(), python)
+        }
         Ok(Command::Completions { shell }) => finish(async { complete(shell) }),
         Err(usage) => {
             // Help that nobody reads, as into a closed pipe, is no failure.

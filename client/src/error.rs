@@ -38,7 +38,8 @@ pub enum Error {
 }
 
 impl Error {
-    pub(crate) fn unexpected_reply() -> Self {
+    #[doc(hidden)]
+    pub fn unexpected_reply() -> Self {
         whimbrel_protocol::Error::Malformed("the scheduler's reply does not fit the request".into()).into()
     }
 

@@ -21,6 +21,8 @@
 mod builder;
 mod error;
 mod local;
+#[doc(hidden)]
+pub mod managed;
 
 pub use whimbrel_client::{Client, Task};
 pub use whimbrel_worker::Registry;

@@ -1,6 +1,6 @@
 //! A scheduler and a changing number of workers, on the runtime of the calling process.
 
-use std::sync::Arc;
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -9,7 +9,10 @@ use whimbrel_protocol::{Address, Secret};
 use whimbrel_scheduler::Scheduler;
 use whimbrel_worker::{Registry, Worker};
 
-use crate::{Builder, Error};
+use crate::{
+    Builder, Error,
+    managed::{Group, Planner, Sizing, retire, survey},
+};
 
 /// A whole cluster in this process. It ends when it is closed or dropped.
 ///
@@ -95,6 +98,27 @@ impl LocalCluster {
                 .fold(Ok(()), Result::and)
         };
         Ok(outcomes?)
+    }
+
+    /// Lets the number of workers follow the work, until this is dropped or the cluster closes.
+    #[doc(hidden)]
+    pub async fn adapt(&self, sizing: &Sizing, slots: u32) -> Result<Infallible, whimbrel_client::Error> {
+        let (client, mut planner) = (self.client().await?, Planner::with_slots(slots.into()));
+        loop {
+            let (known, demand) = survey(client.raw()).await?;
+            let running = self.workers();
+            let groups = running.iter().map(|worker| Group::named(worker.name(), &known));
+            let groups: Vec<_> = groups.filter(|group| !group.workers.is_empty()).collect();
+            let plan = planner.plan(Instant::now(), sizing, &demand, &groups);
+            if !plan.stop.is_empty() {
+                retire(client.raw(), &plan.stop).await?;
+            } else if groups.len() + plan.start > running.len()
+                && let Err(error) = self.scale(groups.len() + plan.start).await
+            {
+                tracing::warn!("a worker did not start: {error}");
+            }
+            tokio::time::sleep(sizing.interval).await;
+        }
     }
 
     /// A worker can be reached from wherever its scheduler can.

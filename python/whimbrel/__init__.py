@@ -10,8 +10,11 @@ if TYPE_CHECKING:
     from whimbrel._actor import ActorFuture as ActorFuture
     from whimbrel._actor import BaseActorFuture as BaseActorFuture
     from whimbrel._client import Client as Client
+    from whimbrel._cluster.adaptive import Adaptive as Adaptive
     from whimbrel._cluster.local import LocalCluster as LocalCluster
     from whimbrel._cluster.scheduler import Scheduler as Scheduler
+    from whimbrel._cluster.slurm import SLURMCluster as SLURMCluster
+    from whimbrel._cluster.ssh import SSHCluster as SSHCluster
     from whimbrel._cluster.worker import Nanny as Nanny
     from whimbrel._cluster.worker import Worker as Worker
     from whimbrel._compat.alias import install as install
@@ -103,6 +106,9 @@ _MODULES = {
     "InstallPlugin": "_compat.installing",
     "PipInstall": "_compat.installing",
     "LocalCluster": "_cluster.local",
+    "SSHCluster": "_cluster.ssh",
+    "SLURMCluster": "_cluster.slurm",
+    "Adaptive": "_cluster.adaptive",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",
     "Nanny": "_cluster.worker",
@@ -118,10 +124,8 @@ _MODULES = {
 # Those of Dask that raise when used. A type checker does not see them.
 _MODULES |= dict.fromkeys(
     (
-        "Adaptive",
         "CompatibleExecutor",
         "NannyPlugin",
-        "SSHCluster",
         "Security",
         "SpecCluster",
         "SubprocessCluster",

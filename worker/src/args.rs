@@ -264,7 +264,7 @@ impl Args {
             builder = builder.host(host.trim_start_matches("tcp://"));
         }
         if let Some(interface) = &self.interface {
-            builder = builder.host(host_of(interface)?);
+            builder = builder.host(interface_host(interface)?);
         }
         if let Some(ports) = &self.worker_port {
             builder = builder.ports(ports.clone());
@@ -302,7 +302,8 @@ fn is_program(path: &Path) -> bool {
 }
 
 /// The interface's IPv4 address, or else its first.
-fn host_of(interface: &str) -> Result<String, Error> {
+#[doc(hidden)]
+pub fn interface_host(interface: &str) -> Result<String, Error> {
     let all = if_addrs::get_if_addrs().map_err(whimbrel_protocol::Error::Io)?;
     let own = all.iter().filter(|candidate| candidate.name == interface).map(|own| own.ip());
     own.min_by_key(|ip| ip.is_ipv6()).map(|ip| ip.to_string()).ok_or_else(|| {

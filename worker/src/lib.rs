@@ -22,7 +22,7 @@ mod store;
 pub use whimbrel_protocol::Task;
 
 pub use self::{
-    args::{Args, main},
+    args::{Args, interface_host, main},
     builder::Builder,
     error::Error,
     handle::Worker,

@@ -4,15 +4,16 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use tokio::sync::oneshot;
+use tokio::{sync::oneshot, task::AbortHandle};
 use whimbrel_cluster::LocalCluster;
 
 use super::{
+    fleet::Sizing,
     hosted::{Hosted, to_its_end},
     scheduler::{Running, SchedulerHandle},
     worker::WorkerHandle,
 };
-use crate::client::Operation;
+use crate::{client::Operation, runtime};
 
 #[pyclass(frozen, module = "whimbrel._core")]
 pub(super) struct ClusterHandle {
@@ -20,12 +21,18 @@ pub(super) struct ClusterHandle {
     scheduler: SchedulerHandle,
     /// Ends when the latest call of `scale` has.
     last_scale: Mutex<Option<oneshot::Receiver<()>>>,
+    adapting: Mutex<Option<AbortHandle>>,
 }
 
 impl ClusterHandle {
     pub(super) fn new(cluster: LocalCluster, scheduler: Running) -> Self {
         let scheduler = SchedulerHandle(Hosted::new(scheduler));
-        Self { cluster: Hosted::new(cluster), scheduler, last_scale: Mutex::default() }
+        Self {
+            cluster: Hosted::new(cluster),
+            scheduler,
+            last_scale: Mutex::default(),
+            adapting: Mutex::default(),
+        }
     }
 }
 
@@ -56,7 +63,18 @@ impl ClusterHandle {
         }))
     }
 
+    /// Replaces the rule by which the size follows the work. With `None` it no longer does.
+    fn adapt(&self, sizing: Option<&Sizing>, slots: u32) -> PyResult<()> {
+        let cluster = Arc::clone(self.cluster.get()?);
+        let next = sizing.map(|sizing| sizing.0.clone()).map(|sizing| {
+            runtime::handle().spawn(async move { cluster.adapt(&sizing, slots).await }).abort_handle()
+        });
+        std::mem::replace(&mut *self.adapting.lock(), next).iter().for_each(AbortHandle::abort);
+        Ok(())
+    }
+
     fn close(&self) -> Operation {
+        let _ = self.adapt(None, 0);
         self.cluster.closing(|cluster| async move { cluster.close().await })
     }
 

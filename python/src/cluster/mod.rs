@@ -2,6 +2,7 @@
 //!
 //! A plan holds checked arguments. Starting it gives a handle to what then runs on the runtime.
 
+mod fleet;
 mod hosted;
 mod local;
 mod observer;
@@ -14,6 +15,10 @@ use pyo3::{exceptions::PyValueError, prelude::*};
 use whimbrel_protocol::Address;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<fleet::FleetHandle>()?;
+    module.add_class::<fleet::RemoteScheduler>()?;
+    module.add_class::<fleet::Sizing>()?;
+    module.add_function(wrap_pyfunction!(fleet::interface_host, module)?)?;
     module.add_class::<local::ClusterHandle>()?;
     module.add_class::<scheduler::SchedulerHandle>()?;
     module.add_class::<scheduler::SchedulerPlan>()?;

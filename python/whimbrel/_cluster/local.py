@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-import math
 import os
-import sys
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Iterable
+from typing import Any
 
-import whimbrel
 from whimbrel import _core
 from whimbrel._cluster.arguments import count, refuse, shape
+from whimbrel._cluster.base import Cluster, GroupShape
 from whimbrel._cluster.scheduler import DEFAULT_DASHBOARD, Scheduler
-from whimbrel._cluster.service import Service
 from whimbrel._cluster.worker import Nanny, Worker, plan_worker
 from whimbrel._compat.unsupported import UnsupportedLocalCluster
-from whimbrel._options import seconds, size_bytes, whole_number
+from whimbrel._options import whole_number
 from whimbrel._steps import Steps, run_async, run_blocking
-
-if TYPE_CHECKING:
-    from whimbrel import Client
 
 WARNING = 30  # As in `logging`, which is slow to import.
 
 
-class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # type: ignore[misc]
+class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # type: ignore[misc]
     """A scheduler and workers on this machine, with the arguments and defaults of Dask's.
 
     The scheduler and the worker daemons run on native threads of this process. Each worker runs its
@@ -108,14 +102,6 @@ class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
     def _launch(self) -> _core.Operation[_core.ClusterHandle]:
         return self._scheduler._plan.start_cluster(self._plan, self._size)
 
-    def _finish(self, operation: _core.Operation[Any], timeout: float | str | None = None) -> Any:
-        timeout_s = seconds(timeout)
-        if not self.asynchronous:
-            return operation.wait(timeout_s)
-        import asyncio
-
-        return operation if timeout_s is None else asyncio.wait_for(operation, timeout_s)
-
     @property
     def scheduler(self) -> Scheduler:
         self._scheduler._started = self._handle.scheduler
@@ -146,14 +132,19 @@ class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         The newest end first, after handing over their results. It returns when that is done. An
         asynchronous cluster returns an awaitable, and scales whether or not that is awaited.
         """
-        n = whole_number(n, "n", 0)
-        if memory is not None:
-            if self._plan.memory_limit_bytes is None:
-                raise ValueError("to scale by memory, the workers need a memory_limit")
-            n = max(n, math.ceil(size_bytes(memory, "memory") / self._plan.memory_limit_bytes))
-        if cores is not None:
-            n = max(n, math.ceil(cores / self._plan.slots))
+        n = self._groups_for(n, memory, cores)
+        self._hold_size()
         return self._finish(self._handle.scale(n))
+
+    def _group_shape(self) -> GroupShape:
+        return GroupShape(1, self._plan.slots, self._plan.memory_limit_bytes)
+
+    def _resize(self, sizing: _core.Sizing | None) -> None:
+        self._handle.adapt(sizing, self._plan.slots)
+
+    def _hold_size(self) -> None:
+        self._resize(None)
+        self._adaptive = None
 
     scale_up = scale
 
@@ -180,64 +171,10 @@ class LocalCluster(Service[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
 
     plan = requested = observed
 
-    @property
-    def called_from_running_loop(self) -> bool:
-        """Whether the cluster is asynchronous, and this thread runs an event loop."""
-        asyncio = sys.modules.get("asyncio")
-        return bool(self.asynchronous and asyncio and asyncio._get_running_loop())
-
-    def sync(
-        self,
-        func: Callable[..., Any],
-        *args: Any,
-        asynchronous: bool | None = None,
-        callback_timeout: float | str | None = None,
-        **kwargs: Any,
-    ) -> Any:
-        """Runs the coroutine function to its end, or for an asynchronous cluster returns an awaitable."""
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
-        call = asyncio.wait_for(func(*args, **kwargs), seconds(callback_timeout, "callback_timeout"))
-        if self.asynchronous if asynchronous is None else asynchronous:
-            return call
-        # This thread may run a loop already, as in a notebook.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, call).result()
-
     def wait_for_workers(self, n_workers: int, timeout: float | str | None = None) -> Any:
         """Waits until the scheduler has that many workers, or raises ``TimeoutError``."""
         n_workers = whole_number(n_workers, "n_workers", 1)
         return self._finish(self._handle.scheduler.wait_for_workers(n_workers), timeout)
-
-    @property
-    def scheduler_info(self) -> dict[str, Any]:
-        """As ``Client.scheduler_info``."""
-        with whimbrel.Client(self._local_address, set_as_default=False) as client:
-            return client.scheduler_info()
-
-    def get_client(self) -> Client:
-        """A client of this cluster: the current one if it is, and a new one otherwise."""
-        try:
-            current = whimbrel.Client.current()
-        except ValueError:
-            current = None
-        if current is not None and current.cluster is self:
-            return current
-        return whimbrel.Client(self, asynchronous=self.asynchronous)
-
-    def close(self, timeout: float | str | None = None) -> Any:
-        """Ends the scheduler, the workers and their processes."""
-        closing = self._closing()
-        return self._close() if closing is None else self._finish(closing, timeout)
-
-    def __enter__(self) -> Self:
-        if self.asynchronous:
-            raise TypeError("an asynchronous LocalCluster needs 'async with', not 'with'")
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
     def __repr__(self) -> str:
         if self._started is None or self._is_closed:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-_DEPLOY = "start `whimbrel scheduler` and `whimbrel worker` on your machines, or use LocalCluster"
+_DEPLOY = "use LocalCluster, SSHCluster or SLURMCluster, or start `whimbrel scheduler` and `whimbrel worker`"
 _SCALE = "use LocalCluster.scale"
 _WHY = "client.why(future) says what a task waits for, and client.scheduler_info() how workers stand"
 _LOGS = "schedulers, workers and tasks write to the standard error of their command"
@@ -12,10 +12,8 @@ _WIRE = "Whimbrel has a protocol of its own"
 
 # Each name with its hint. A capital makes it a class, so that it can be subclassed.
 NAMES = {
-    "Adaptive": _SCALE,
     "CompatibleExecutor": "use Client, or client.get_executor()",
     "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
-    "SSHCluster": _DEPLOY,
     "Security": "every link is authenticated by the cluster's secret",
     "SpecCluster": _DEPLOY,
     "SubprocessCluster": _DEPLOY,
@@ -40,7 +38,6 @@ CLIENT = {
 }
 
 LOCAL_CLUSTER = {
-    "adapt": _SCALE,
     "from_name": "connect with Client(address)",
     "get_logs": _LOGS,
     "loop": "use client.loop",
