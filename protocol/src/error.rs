@@ -21,6 +21,18 @@ pub enum Error {
     WrongVersion { peer: String, ours: u16, theirs: u16 },
     #[error("{0} has a different secret")]
     WrongSecret(String),
+    #[error("what answers at {peer} is {theirs}")]
+    WrongTransport { peer: String, theirs: &'static str },
+    #[error("encryption is required, and {0} has none")]
+    Unencrypted(Address),
+    #[error("no secure link with {peer}: {reason}")]
+    Tls { peer: String, reason: String },
+    #[error("cannot use the certificates: {0}")]
+    BadCertificates(String),
+    #[error("ucx:// needs the UCX library, which cannot be loaded ({0})")]
+    NoUcx(String),
+    #[error("UCX has no way to {peer}: {reason}")]
+    Ucx { peer: String, reason: String },
     #[error("cannot use the secret in {place}: {cause}")]
     Secret { place: String, cause: io::Error },
     #[error("cannot use the scheduler file {}: {cause}", path.display())]
@@ -68,6 +80,18 @@ impl Error {
                 "set WHIMBREL_SECRET to the same value on both sides, or copy ~/.config/whimbrel/secret"
             }
             Self::Secret { .. } => "set WHIMBREL_SECRET to a long random text, the same on every machine",
+            Self::WrongTransport { .. } => "give the address as the scheduler printed it, with its scheme",
+            Self::Unencrypted(_) => "use tls://, or leave out the certificates",
+            Self::Tls { .. } => {
+                "give both ends current certificates from the same authority, or give neither any"
+            }
+            Self::BadCertificates(_) => "give the authority, the certificate and its key as PEM files",
+            Self::NoUcx(_) => {
+                "install libucx0 with apt, or ucx with dnf or conda; WHIMBREL_UCX_LIBRARY can name its libucp.so.0"
+            }
+            Self::Ucx { .. } => {
+                "check UCX_TLS and UCX_NET_DEVICES on both hosts; \"ucx_info -d\" lists what each has"
+            }
             _ => return None,
         })
     }

@@ -4,18 +4,14 @@
 //! and only a dialler that did gets the listener's proof, so a stranger who dials learns nothing to
 //! guess the secret from. Every part has a fixed size, and nothing is allocated for a peer.
 
-use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
-use crate::{Error, Secret, secret::random_bytes, transport::Stream};
+use crate::{Error, Secret, secret::random_bytes};
 
 /// Both ends of a link must have the same.
 pub const PROTOCOL_VERSION: u16 = 1;
 
-const MAGIC: &[u8; 8] = b"WHIMBREL";
 const GREETING_BYTES: usize = 42;
-const PATIENCE: Duration = Duration::from_secs(10);
 const REFUSAL: [u8; 32] = [0; 32];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -24,21 +20,42 @@ pub(crate) enum Side {
     Listener,
 }
 
-pub(crate) async fn shake(stream: &mut Stream, secret: &Secret, side: Side, peer: &str) -> Result<(), Error> {
-    let exchange = exchange(stream, secret, side, peer);
-    tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Err(Error::Silent(PATIENCE)))
+/// How a greeting begins, by which a port that was dialled with the wrong scheme is known.
+#[derive(Clone, Copy)]
+pub(crate) struct Magic {
+    pub bytes: &'static [u8; 8],
+    scheme: &'static str,
 }
 
-async fn exchange(stream: &mut Stream, secret: &Secret, side: Side, peer: &str) -> Result<(), Error> {
-    let ours = [&MAGIC[..], &PROTOCOL_VERSION.to_le_bytes(), &random_bytes()?].concat();
-    stream.write.write_all(&ours).await?;
+impl Magic {
+    pub(crate) const PLAIN: Self = Self { bytes: b"WHIMBREL", scheme: "tcp://" };
+    pub(crate) const TLS: Self = Self { bytes: b"WHIMBTLS", scheme: "tls://" };
+    pub(crate) const UCX: Self = Self { bytes: b"WHIMBUCX", scheme: "ucx://" };
+}
+
+/// The proofs also cover `binding`, which both ends must know.
+pub(crate) async fn shake(
+    stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    magic: Magic,
+    secret: &Secret,
+    binding: &[u8],
+    side: Side,
+    peer: &str,
+) -> Result<(), Error> {
+    let ours = [&magic.bytes[..], &PROTOCOL_VERSION.to_le_bytes(), &random_bytes()?].concat();
+    say(stream, &ours).await?;
 
     let mut theirs = [0; GREETING_BYTES];
-    stream.read.read_exact(&mut theirs[..MAGIC.len()]).await?;
-    if !theirs.starts_with(MAGIC) {
-        return Err(Error::NotWhimbrel(peer.into()));
+    stream.read_exact(&mut theirs[..magic.bytes.len()]).await?;
+    if !theirs.starts_with(magic.bytes) {
+        let other =
+            [Magic::PLAIN, Magic::TLS, Magic::UCX].into_iter().find(|other| theirs.starts_with(other.bytes));
+        return Err(match other {
+            Some(other) => Error::WrongTransport { peer: peer.into(), theirs: other.scheme },
+            None => Error::NotWhimbrel(peer.into()),
+        });
     }
-    stream.read.read_exact(&mut theirs[MAGIC.len()..]).await?;
+    stream.read_exact(&mut theirs[magic.bytes.len()..]).await?;
     let version = u16::from_le_bytes([theirs[8], theirs[9]]);
     if version != PROTOCOL_VERSION {
         return Err(Error::WrongVersion { peer: peer.into(), ours: PROTOCOL_VERSION, theirs: version });
@@ -46,21 +63,26 @@ async fn exchange(stream: &mut Stream, secret: &Secret, side: Side, peer: &str) 
 
     let (dialler, listener) =
         if side == Side::Dialler { (&ours[..], &theirs[..]) } else { (&theirs[..], &ours[..]) };
-    let dialler_proof = secret.sign(&[b"dial", dialler, listener]);
-    let listener_proof = secret.sign(&[b"hear", dialler, listener]);
+    let dialler_proof = secret.sign(&[b"dial", dialler, listener, binding]);
+    let listener_proof = secret.sign(&[b"hear", dialler, listener, binding]);
     let mut proof = [0; 32];
     let proved = match side {
         Side::Dialler => {
-            stream.write.write_all(dialler_proof.as_bytes()).await?;
-            stream.read.read_exact(&mut proof).await?;
+            say(stream, dialler_proof.as_bytes()).await?;
+            stream.read_exact(&mut proof).await?;
             listener_proof == proof
         }
         Side::Listener => {
-            stream.read.read_exact(&mut proof).await?;
+            stream.read_exact(&mut proof).await?;
             let proved = dialler_proof == proof;
-            stream.write.write_all(if proved { listener_proof.as_bytes() } else { &REFUSAL }).await?;
+            say(stream, if proved { listener_proof.as_bytes() } else { &REFUSAL }).await?;
             proved
         }
     };
     if proved { Ok(()) } else { Err(Error::WrongSecret(peer.into())) }
+}
+
+async fn say(stream: &mut (impl AsyncWrite + Unpin), bytes: &[u8]) -> std::io::Result<()> {
+    stream.write_all(bytes).await?;
+    stream.flush().await
 }

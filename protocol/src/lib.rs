@@ -2,6 +2,7 @@
 
 mod address;
 mod blob;
+pub mod comm;
 mod data_link;
 mod error;
 pub mod frame;
@@ -30,4 +31,5 @@ pub use self::{
     scheduler_file::SchedulerFile,
     secret::Secret,
     task_handle::Task,
+    transport::{Certificates, Pem, TlsFlags},
 };

@@ -1,4 +1,4 @@
-//! What only Linux has: anonymous shared memory, and sockets with no file.
+//! What only Linux has: anonymous shared memory, copies inside the kernel, and sockets with no file.
 
 use std::{
     ffi::OsString,
@@ -13,11 +13,13 @@ use std::{
         },
     },
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use memmap2::{MmapMut, MmapOptions};
+use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use rustix::{
-    fs::{FlockOperation, MemfdFlags, flock, memfd_create},
+    fs::{FlockOperation, MemfdFlags, fcntl_get_seals, flock, memfd_create, sendfile},
+    pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice},
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
 
@@ -162,6 +164,75 @@ impl DerefMut for Mapping {
 impl AsRef<[u8]> for Mapping {
     fn as_ref(&self) -> &[u8] {
         self
+    }
+}
+
+/// Part of a segment, mapped for a library that takes a pointer. It keeps the segment leased.
+pub(crate) struct Window {
+    memory: MmapRaw,
+    _lease: Option<Arc<Lease>>,
+}
+
+impl Window {
+    pub(crate) fn to_read(lease: &Lease, offset: u64, len: usize) -> io::Result<Self> {
+        let memory = MmapOptions::new().offset(offset).len(len).populate().map_raw_read_only(&lease.file)?;
+        Ok(Self { memory, _lease: None })
+    }
+
+    pub(crate) fn to_write(
+        segment: &Segment,
+        lease: Arc<Lease>,
+        offset: u64,
+        len: usize,
+    ) -> io::Result<Self> {
+        let memory = MmapOptions::new().offset(offset).len(len).populate().map_raw(&segment.0)?;
+        Ok(Self { memory, _lease: Some(lease) })
+    }
+
+    pub(crate) fn span(&self) -> (*mut u8, usize) {
+        (self.memory.as_mut_ptr(), self.memory.len())
+    }
+}
+
+/// Whether reading and writing the file never waits for a disk.
+pub(crate) fn is_in_memory(file: &File) -> bool {
+    fcntl_get_seals(file).is_ok()
+}
+
+/// Lends the socket up to `len` bytes of the file's own pages.
+pub(crate) fn send_file(socket: impl AsFd, file: &File, mut offset: u64, len: usize) -> io::Result<usize> {
+    Ok(sendfile(socket, file, Some(&mut offset), len)?)
+}
+
+/// A pipe through which a socket's bytes reach a file without a buffer in this process.
+pub(crate) struct Splicer {
+    out: OwnedFd,
+    into: OwnedFd,
+}
+
+impl Splicer {
+    pub(crate) fn new(size_bytes: usize) -> io::Result<Self> {
+        let (out, into) = pipe_with(PipeFlags::CLOEXEC)?;
+        // A user's pipes have a quota. A small one only takes more steps.
+        let _ = fcntl_setpipe_size(&into, size_bytes);
+        Ok(Self { out, into })
+    }
+
+    /// Moves up to `len` of the bytes that have arrived.
+    pub(crate) fn copy(
+        &self,
+        socket: impl AsFd,
+        file: &File,
+        mut offset: u64,
+        len: usize,
+    ) -> io::Result<usize> {
+        let count = splice(socket, None, &self.into, None, len, SpliceFlags::NONBLOCK)?;
+        let mut left = count;
+        while left > 0 {
+            let moving = || splice(&self.out, None, file, Some(&mut offset), left, SpliceFlags::empty());
+            left -= rustix::io::retry_on_intr(moving)?;
+        }
+        Ok(count)
     }
 }
 

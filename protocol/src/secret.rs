@@ -5,20 +5,53 @@ use std::{
     io::{self, Write},
     os::unix::fs::DirBuilderExt,
     path::Path,
+    sync::Arc,
 };
 
-use crate::Error;
+use crate::{Address, Certificates, Error};
 
 const VARIABLE: &str = "WHIMBREL_SECRET";
 
 /// Whoever has it can run code on the cluster. It is never sent, only proved.
+///
+/// It may carry certificates, which then take its place on `tls://`.
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
-pub struct Secret([u8; 32]);
+pub struct Secret {
+    key: [u8; 32],
+    certificates: Option<Arc<Certificates>>,
+    requires_encryption: bool,
+}
 
 impl Secret {
     /// Space around the text, and a byte-order mark before it, make no difference.
     pub fn new(text: &str) -> Self {
-        Self(blake3::derive_key("whimbrel cluster secret 1", bare(text).as_bytes()))
+        let key = blake3::derive_key("whimbrel cluster secret 1", bare(text).as_bytes());
+        Self { key, certificates: None, requires_encryption: false }
+    }
+
+    #[must_use]
+    pub fn with_certificates(self, certificates: impl Into<Arc<Certificates>>) -> Self {
+        Self { certificates: Some(certificates.into()), ..self }
+    }
+
+    /// Makes links on `tcp://` and `ucx://` fail.
+    #[must_use]
+    pub fn requiring_encryption(self) -> Self {
+        Self { requires_encryption: true, ..self }
+    }
+
+    /// Fails if encryption is required, and a link there would cross a network without it.
+    pub fn allows(&self, address: &Address) -> Result<(), Error> {
+        match address {
+            Address::Tcp { .. } | Address::Ucx { .. } if self.requires_encryption => {
+                Err(Error::Unencrypted(address.clone()))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    pub(crate) fn certificates(&self) -> Option<&Certificates> {
+        self.certificates.as_deref()
     }
 
     /// The secret in `WHIMBREL_SECRET`, or else in `whimbrel/secret` in the user's config folder,
@@ -47,7 +80,7 @@ impl Secret {
 
     /// A keyed hash of `parts`, which compares in constant time.
     pub(crate) fn sign(&self, parts: &[&[u8]]) -> blake3::Hash {
-        let mut hasher = blake3::Hasher::new_keyed(&self.0);
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
         for part in parts {
             hasher.update(part);
         }
@@ -112,7 +145,7 @@ mod tests {
 
     #[test]
     fn a_secret_saved_by_another_editor_is_the_same_secret() {
-        assert_eq!(Secret::new("\u{feff}abc \r\n").0, Secret::new("abc").0);
-        assert_ne!(Secret::new("abd").0, Secret::new("abc").0);
+        assert_eq!(Secret::new("\u{feff}abc \r\n").key, Secret::new("abc").key);
+        assert_ne!(Secret::new("abd").key, Secret::new("abc").key);
     }
 }

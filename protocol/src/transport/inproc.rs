@@ -8,8 +8,7 @@ use tokio::{
     sync::mpsc,
 };
 
-use super::Stream;
-use crate::Address;
+use super::{Sink, Source, Stream};
 
 const PIPE_BYTES: usize = 1 << 20;
 
@@ -20,8 +19,8 @@ pub(super) async fn connect(name: &str) -> io::Result<Stream> {
     // A pipe each way, so that dropping either half is seen at the other end.
     let ((our_read, their_write), (our_write, their_read)) = (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
     let stream = |read: DuplexStream, write: DuplexStream| {
-        let (local, peer) = (Address::Inproc(name.into()), Address::Inproc(name.into()));
-        Stream { read: Box::new(read), write: Box::new(write), descriptors: None, local, peer }
+        let (read, write) = (Source::Other(Box::new(read)), Sink::Other(Box::new(write)));
+        Stream { read, write, descriptors: None, info: Default::default() }
     };
     listener.send(stream(their_read, their_write)).await.map_err(|_| io::ErrorKind::ConnectionRefused)?;
     Ok(stream(our_read, our_write))

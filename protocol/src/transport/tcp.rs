@@ -1,20 +1,23 @@
-//! `tcp://`.
+//! `tcp://`, and the sockets under `tls://` and `ucx://`.
 
-use std::{io, net::Shutdown, time::Duration};
+use std::{
+    io,
+    net::{Shutdown, SocketAddr},
+    time::Duration,
+};
 
 use socket2::{SockRef, TcpKeepalive};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, lookup_host};
 
-use super::Stream;
-use crate::Address;
+use super::{Sink, Source, Stream};
 
-pub(super) async fn connect(host: &str, port: u16) -> io::Result<Stream> {
+pub(super) async fn connect(host: &str, port: u16) -> io::Result<TcpStream> {
     let socket = TcpStream::connect((host, port)).await?;
     // Dialling a free local port again and again can end in a socket joined to itself.
     if socket.local_addr()? == socket.peer_addr()? {
         return Err(io::ErrorKind::ConnectionRefused.into());
     }
-    stream(socket)
+    tuned(socket)
 }
 
 pub(crate) struct Acceptor(TcpListener);
@@ -29,12 +32,12 @@ impl Acceptor {
         socket.listen(4096).map(Self)
     }
 
-    pub(super) fn address(&self) -> io::Result<Address> {
-        Ok(self.0.local_addr()?.into())
+    pub(super) fn address(&self) -> io::Result<SocketAddr> {
+        self.0.local_addr()
     }
 
-    pub(super) async fn accept(&self) -> io::Result<Stream> {
-        stream(self.0.accept().await?.0)
+    pub(super) async fn accept(&self) -> io::Result<TcpStream> {
+        tuned(self.0.accept().await?.0)
     }
 }
 
@@ -45,12 +48,15 @@ impl Drop for Acceptor {
     }
 }
 
-fn stream(socket: TcpStream) -> io::Result<Stream> {
+fn tuned(socket: TcpStream) -> io::Result<TcpStream> {
     socket.set_nodelay(true)?;
     let keepalive =
         TcpKeepalive::new().with_time(Duration::from_secs(30)).with_interval(Duration::from_secs(5));
     SockRef::from(&socket).set_tcp_keepalive(&keepalive)?;
-    let (local, peer) = (socket.local_addr()?.into(), socket.peer_addr()?.into());
+    Ok(socket)
+}
+
+pub(super) fn stream(socket: TcpStream) -> Stream {
     let (read, write) = socket.into_split();
-    Ok(Stream { read: Box::new(read), write: Box::new(write), descriptors: None, local, peer })
+    Stream { read: Source::Tcp(read), write: Sink::Tcp(write), descriptors: None, info: Default::default() }
 }

@@ -22,13 +22,13 @@ use tokio::{
     },
 };
 
-use super::{Descriptors, Stream};
-use crate::{Address, link::MAX_DESCRIPTORS, linux::socket_path};
+use super::{Descriptors, Sink, Source, Stream};
+use crate::{link::MAX_DESCRIPTORS, linux::socket_path};
 
 const CONTROL_BYTES: usize = rustix::cmsg_space!(ScmRights(MAX_DESCRIPTORS));
 
 pub(super) async fn connect(path: &Path) -> io::Result<Stream> {
-    Ok(stream(UnixStream::connect(socket_path(path)).await?, path))
+    Ok(stream(UnixStream::connect(socket_path(path)).await?))
 }
 
 pub(crate) struct Acceptor {
@@ -48,7 +48,7 @@ impl Acceptor {
     }
 
     pub(super) async fn accept(&self) -> io::Result<Stream> {
-        Ok(stream(self.listener.accept().await?.0, &self.path))
+        Ok(stream(self.listener.accept().await?.0))
     }
 }
 
@@ -58,15 +58,14 @@ impl Drop for Acceptor {
     }
 }
 
-fn stream(socket: UnixStream, path: &Path) -> Stream {
+fn stream(socket: UnixStream) -> Stream {
     let (incoming, outgoing) = (Descriptors::default(), Descriptors::default());
     let (read, write) = socket.into_split();
     Stream {
-        read: Box::new(Receiving { socket: read, descriptors: incoming.clone() }),
-        write: Box::new(Sending { socket: write, descriptors: outgoing.clone() }),
+        read: Source::Other(Box::new(Receiving { socket: read, descriptors: incoming.clone() })),
+        write: Sink::Other(Box::new(Sending { socket: write, descriptors: outgoing.clone() })),
         descriptors: Some((incoming, outgoing)),
-        local: Address::Unix(path.into()),
-        peer: Address::Unix(path.into()),
+        info: Default::default(),
     }
 }
 

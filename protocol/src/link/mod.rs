@@ -2,6 +2,8 @@
 //!
 //! No read or write here may be cancelled and then resumed: drop the link with it.
 
+mod segments;
+
 use std::{
     io,
     os::fd::OwnedFd,
@@ -12,20 +14,22 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, ReadBuf};
+use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
 
 use crate::{
     Address, Error, Secret,
     frame::{self, HEAD_BYTES},
-    handshake::{Side, shake},
-    transport::{self, Acceptor, Descriptors, Stream},
+    handshake::Side,
+    transport::{self, Acceptor, Connection, Descriptors, ExtraInfo, Sink, Source},
 };
 
 /// The most descriptors that go with one frame.
 pub const MAX_DESCRIPTORS: usize = 64;
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+const HANDSHAKE_PATIENCE: Duration = Duration::from_secs(10);
 const READ_BYTES: usize = 16 * 1024;
+const POUR_BYTES: usize = 256 * 1024;
 /// A buffer that grew past this for one frame is given back.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
 
@@ -39,15 +43,23 @@ pub struct Link {
 impl Link {
     /// Dials once.
     pub async fn connect(address: &Address, secret: &Secret) -> Result<Self, Error> {
+        secret.allows(address)?;
+        transport::check(address.scheme())?;
         let dialled = tokio::time::timeout(CONNECT_PATIENCE, transport::connect(address)).await;
-        let stream = dialled
+        let connection = dialled
             .unwrap_or(Err(io::ErrorKind::TimedOut.into()))
             .map_err(|cause| Error::NothingAnswers { address: address.clone(), cause })?;
-        Self::open(stream, secret, Side::Dialler, address).await
+        Self::open(connection, secret, Side::Dialler, address).await
     }
 
-    async fn open(mut stream: Stream, secret: &Secret, side: Side, peer: &Address) -> Result<Self, Error> {
-        shake(&mut stream, secret, side, &peer.to_string()).await?;
+    async fn open(
+        connection: Connection,
+        secret: &Secret,
+        side: Side,
+        name: &Address,
+    ) -> Result<Self, Error> {
+        let (local, peer, name) = (connection.local.clone(), connection.peer.clone(), name.to_string());
+        let stream = within(Some(HANDSHAKE_PATIENCE), connection.authenticate(secret, side, &name)).await??;
         let (incoming, outgoing) = stream.descriptors.unzip();
         Ok(Self {
             reader: Reader {
@@ -55,10 +67,11 @@ impl Link {
                 buffer: BytesMut::new(),
                 descriptors: incoming,
                 patience: None,
+                info: stream.info,
             },
             writer: Writer { sink: stream.write, buffer: Vec::new(), descriptors: outgoing, patience: None },
-            local: stream.local,
-            peer: stream.peer,
+            local,
+            peer,
         })
     }
 
@@ -78,6 +91,7 @@ pub struct Listener {
 
 impl Listener {
     pub async fn bind(address: &Address) -> Result<Self, Error> {
+        transport::check(address.scheme())?;
         match Acceptor::bind(address).await {
             Ok((acceptor, address)) => Ok(Self { acceptor, address }),
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
@@ -95,8 +109,8 @@ impl Listener {
     /// Waits out a shortage of descriptors. It can be cancelled.
     pub async fn accept(&self) -> Incoming {
         loop {
-            match self.acceptor.accept().await {
-                Ok(stream) => return Incoming(stream),
+            match self.acceptor.accept(&self.address).await {
+                Ok(connection) => return Incoming(connection),
                 Err(error) => {
                     tracing::debug!(address = %self.address, %error, "cannot accept a connection");
                     tokio::time::sleep(Duration::from_millis(20)).await;
@@ -107,23 +121,29 @@ impl Listener {
 }
 
 /// A connection from a stranger. Authenticate it in a task of its own, since it may stall.
-pub struct Incoming(Stream);
+pub struct Incoming(Connection);
 
 impl Incoming {
     pub async fn authenticate(self, secret: &Secret) -> Result<Link, Error> {
+        secret.allows(&self.0.local)?;
         let peer = self.0.peer.clone();
         Link::open(self.0, secret, Side::Listener, &peer).await
     }
 }
 
 pub struct Reader {
-    source: Box<dyn AsyncRead + Send + Sync + Unpin>,
+    source: Source,
     buffer: BytesMut,
     descriptors: Option<Descriptors>,
     patience: Option<Duration>,
+    info: ExtraInfo,
 }
 
 impl Reader {
+    pub(crate) fn extra_info(&self) -> &ExtraInfo {
+        &self.info
+    }
+
     /// Makes a read fail once no byte has come for this long. A large frame may take longer.
     pub fn set_patience(&mut self, patience: Option<Duration>) {
         self.patience = patience;
@@ -148,7 +168,7 @@ impl Reader {
         let mut filled = self.buffer.len().min(into.len());
         self.buffer.copy_to_slice(&mut into[..filled]);
         while filled < into.len() {
-            filled += progress(self.patience, self.source.read(&mut into[filled..])).await?;
+            filled += progress(self.patience, self.source.bytes().read(&mut into[filled..])).await?;
         }
         Ok(())
     }
@@ -161,7 +181,7 @@ impl Reader {
         bytes.extend_from_slice(&self.buffer[..buffered]);
         self.buffer.advance(buffered);
         while bytes.len() < len {
-            let mut rest = (&mut self.source).take((len - bytes.len()) as u64);
+            let mut rest = self.source.bytes().take((len - bytes.len()) as u64);
             progress(self.patience, rest.read_buf(&mut bytes)).await?;
         }
         Ok(bytes.into())
@@ -177,28 +197,30 @@ impl Reader {
     pub(crate) fn is_quiet(&mut self) -> bool {
         let mut byte = [0];
         let mut context = Context::from_waker(Waker::noop());
-        let read = Pin::new(&mut self.source).poll_read(&mut context, &mut ReadBuf::new(&mut byte));
+        let read = Pin::new(self.source.bytes()).poll_read(&mut context, &mut ReadBuf::new(&mut byte));
         self.buffer.is_empty() && read.is_pending()
     }
 
     async fn fill(&mut self, len: usize) -> Result<(), Error> {
         while self.buffer.len() < len {
             self.buffer.reserve((len - self.buffer.len()).clamp(READ_BYTES, KEPT_BUFFER_BYTES));
-            progress(self.patience, self.source.read_buf(&mut self.buffer)).await?;
+            progress(self.patience, self.source.bytes().read_buf(&mut self.buffer)).await?;
         }
         Ok(())
     }
 
     async fn pour(&mut self, into: &mut Writer) -> Result<(), Error> {
         into.write_raw(&self.buffer.split()).await?;
-        let mut source = tokio::io::BufReader::with_capacity(256 * 1024, &mut self.source);
-        tokio::io::copy_buf(&mut source, &mut into.sink).await?;
+        let mut bytes = vec![0; POUR_BYTES];
+        while let count @ 1.. = self.source.bytes().read(&mut bytes).await? {
+            into.write_raw(&bytes[..count]).await?;
+        }
         Ok(())
     }
 }
 
 pub struct Writer {
-    sink: Box<dyn AsyncWrite + Send + Sync + Unpin>,
+    sink: Sink,
     buffer: Vec<u8>,
     descriptors: Option<Descriptors>,
     patience: Option<Duration>,
@@ -215,14 +237,14 @@ impl Writer {
         let mut buffer = std::mem::take(&mut self.buffer);
         buffer.clear();
         let payloads = frame::encode_parts(message, &mut buffer)?;
-        self.write_raw(&buffer).await?;
+        self.queue(&buffer).await?;
         if buffer.capacity() <= KEPT_BUFFER_BYTES {
             self.buffer = buffer;
         }
         for payload in payloads {
-            self.write_raw(&payload).await?;
+            self.queue(&payload).await?;
         }
-        Ok(())
+        self.flush().await
     }
 
     /// Sends `messages` as frames of `Vec<T>`, as few as the limits on a frame allow.
@@ -258,9 +280,19 @@ impl Writer {
     }
 
     /// Writes raw bytes after a frame that announced them.
-    pub async fn write_raw(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
+    pub async fn write_raw(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        self.queue(bytes).await?;
+        self.flush().await
+    }
+
+    async fn flush(&mut self) -> Result<(), Error> {
+        Ok(within(self.patience, self.sink.bytes().flush()).await??)
+    }
+
+    /// Leaves the last bytes with the transport, until the next flush.
+    async fn queue(&mut self, mut bytes: &[u8]) -> Result<(), Error> {
         while !bytes.is_empty() {
-            bytes = &bytes[progress(self.patience, self.sink.write(bytes)).await?..];
+            bytes = &bytes[progress(self.patience, self.sink.bytes().write(bytes)).await?..];
         }
         Ok(())
     }
@@ -271,9 +303,13 @@ async fn progress(
     patience: Option<Duration>,
     io: impl Future<Output = io::Result<usize>>,
 ) -> Result<usize, Error> {
-    let count = match patience {
-        Some(patience) => tokio::time::timeout(patience, io).await.map_err(|_| Error::Silent(patience))?,
-        None => io.await,
-    }?;
+    let count = within(patience, io).await??;
     if count == 0 { Err(Error::Closed) } else { Ok(count) }
+}
+
+pub(crate) async fn within<T>(patience: Option<Duration>, work: impl Future<Output = T>) -> Result<T, Error> {
+    match patience {
+        Some(patience) => tokio::time::timeout(patience, work).await.map_err(|_| Error::Silent(patience)),
+        None => Ok(work.await),
+    }
 }

@@ -1,19 +1,34 @@
 //! Every transport keeps the same promises, and the handshake keeps strangers out.
 
+mod messages;
+mod tls;
+
 use std::time::Duration;
 
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
 };
-use whimbrel_protocol::{Address, Blob, Error, Lease, Link, Listener, PROTOCOL_VERSION, Secret, Segment};
+use whimbrel_protocol::{
+    Address, Blob, Error, Lease, Link, Listener, PROTOCOL_VERSION, Secret, Segment, comm,
+};
 
 fn secret() -> Secret {
     Secret::new("ours")
 }
 
-fn every_transport() -> [Address; 3] {
-    [Address::tcp("127.0.0.1", 0), Address::fresh_unix(), Address::fresh_inproc()]
+/// Outside CI, a machine without UCX leaves that one out.
+fn every_transport() -> Vec<Address> {
+    let is_wanted = |scheme: &&str| match comm::get_backend(scheme) {
+        Err(error) if std::env::var_os("CI").is_none() => {
+            eprintln!("skipped: {error}");
+            false
+        }
+        _ => true,
+    };
+    let with_ports = ["tcp", "tls", "ucx"].into_iter().filter(is_wanted);
+    let with_ports = with_ports.map(|scheme| Address::with_port(scheme, "127.0.0.1", 0).unwrap());
+    with_ports.chain([Address::fresh_unix(), Address::fresh_inproc()]).collect()
 }
 
 async fn dial(address: &Address, theirs: &Secret) -> (Result<Link, Error>, Result<Link, Error>) {
@@ -150,6 +165,8 @@ fn addresses_read_as_people_type_them() {
         (" 127.0.0.1:8786\n", "tcp://127.0.0.1:8786"),
         ("TCP://node-1:1/", "tcp://node-1:1"),
         ("tcp://[::1]:0", "tcp://[::1]:0"),
+        ("TLS://[::1]:1", "tls://[::1]:1"),
+        ("ucx://:1", "ucx://0.0.0.0:1"),
         ("unix:///run/a b", "unix:///run/a b"),
     ] {
         assert_eq!(typed.parse::<Address>().unwrap().to_string(), clean);
