@@ -30,6 +30,8 @@ mod client;
 mod completed;
 mod error;
 mod future;
+mod job;
+mod job_builder;
 mod manage;
 mod options;
 #[doc(hidden)]
@@ -39,7 +41,7 @@ mod value;
 
 pub use whimbrel_protocol::{
     Key, Secret, Task,
-    message::{Failure, FailureKind, WorkerInfo},
+    message::{Cause, Example, Failure, FailureKind, JobInfo, RowInfo, RowState, WorkerInfo},
 };
 
 pub use self::{
@@ -48,6 +50,8 @@ pub use self::{
     completed::{AsCompleted, as_completed, progress, wait},
     error::Error,
     future::TaskFuture,
+    job::Job,
+    job_builder::JobBuilder,
     options::Submitter,
     raw::Status,
     settings::Settings,

@@ -168,6 +168,12 @@ impl Submitter {
         futures
     }
 
+    /// Like [`Client::job`]. A job names its rows itself, so `key` and `pure` must not be set.
+    pub fn job(&self, name: impl Into<String>) -> crate::JobBuilder {
+        let is_named = self.key.is_some() || self.pure;
+        crate::JobBuilder::new(self.client.clone(), self.options.clone(), name.into(), is_named)
+    }
+
     /// Like [`Client::scatter`]. Of the options, only `workers`, `key` and `pure` may be set.
     pub async fn scatter<T: Serialize>(&self, value: &T) -> Result<TaskFuture<T>, Error> {
         let value = self.scattered(value, None)?;

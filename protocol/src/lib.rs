@@ -2,6 +2,7 @@
 
 mod address;
 mod blob;
+pub mod brief;
 pub mod comm;
 mod data_link;
 mod error;

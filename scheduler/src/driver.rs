@@ -11,6 +11,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::{
     Error,
+    archive::Archive,
     journal::{Journal, JournalThread},
     links::{Links, Outbox, Outgoing},
     machine::{Event, Instruction, LinkId, Machine, TICK},
@@ -51,6 +52,7 @@ impl Inbox {
 pub(crate) struct Driver {
     machine: Machine,
     journal: Option<JournalThread>,
+    archive: Archive,
     links: Links,
     outboxes: FxHashMap<LinkId, Outbox>,
     instructions: Vec<Instruction>,
@@ -60,13 +62,19 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub(crate) fn new(machine: Machine, journal: Option<Journal>, links: Links) -> Result<Self, Error> {
+    pub(crate) fn new(
+        machine: Machine,
+        journal: Option<Journal>,
+        archive: Archive,
+        links: Links,
+    ) -> Result<Self, Error> {
         let journal =
             journal.map(|journal| JournalThread::start(journal, links.inbox().clone())).transpose()?;
         let (outboxes, instructions, now) = Default::default();
         Ok(Self {
             machine,
             journal,
+            archive,
             links,
             outboxes,
             instructions,
@@ -143,6 +151,7 @@ impl Driver {
                         journal.append(mark, records);
                     }
                 }
+                Instruction::Archive(order) => self.archive.carry_out(order),
                 Instruction::Shutdown => self.shut_down = true,
             }
         }

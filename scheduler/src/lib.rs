@@ -10,6 +10,7 @@
 //! # Ok(()) }
 //! ```
 
+mod archive;
 mod args;
 mod config;
 mod dashboard;

@@ -7,10 +7,12 @@ use tokio_util::{
     sync::{CancellationToken, DropGuard},
     task::TaskTracker,
 };
-use whimbrel_protocol::{Address, ClusterId, Listener, SchedulerFile};
+use whimbrel_protocol::{Address, ClusterId, Dialer, Listener, SchedulerFile};
 
 use crate::{
-    Config, Error, dashboard,
+    Config, Error,
+    archive::Archive,
+    dashboard,
     driver::{Driver, Inbox},
     executor::Executor,
     journal::Journal,
@@ -63,7 +65,9 @@ impl Scheduler {
         let links = Links::new(config.secret, executor, inbox, stop.clone(), tasks.clone());
         tasks.spawn(links.clone().accept(listener));
         tasks.spawn(links.clone().accept(inproc));
-        let driver = Driver::new(machine, journal, links)?.run(inputs, stop.clone());
+        let dialer = Dialer::new(inproc_address.clone(), machine.cluster(), links.secret().clone());
+        let archive = Archive::new(config.state_dir.clone(), &machine, dialer, links.clone());
+        let driver = Driver::new(machine, journal, archive, links)?.run(inputs, stop.clone());
         let own_address = address.clone();
         tasks.spawn(async move {
             driver.await;

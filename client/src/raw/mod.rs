@@ -11,6 +11,7 @@ mod fetch;
 mod fork;
 mod functions;
 mod hold;
+mod jobs;
 mod link;
 mod notices;
 mod outbox;
@@ -29,8 +30,9 @@ pub use self::{
     fetch::{Value, fetch},
     functions::FunctionHandle,
     hold::{Hold, Status},
+    jobs::{JobRow, NewJob},
     scatter::Scattered,
     submit::{Naming, NewTask},
     wait::{Completions, Until, Wait, wait},
 };
-pub use crate::{Error, Settings};
+pub use crate::{Error, Settings, job::LoadedRow};

@@ -252,7 +252,7 @@ impl Shared {
     }
 
     /// This client's own hold on the task that another client holds.
-    fn adopt(self: &Arc<Self>, foreign: &Hold) -> Hold {
+    pub(super) fn adopt(self: &Arc<Self>, foreign: &Hold) -> Hold {
         let (owner, key) = (foreign.shared(), foreign.key());
         let failure = if owner.cluster != self.cluster {
             let message = format!(

@@ -70,6 +70,7 @@ pub enum Op {
     Keep(Vec<HoldId>),
     /// Runs failed tasks again, with the failed inputs behind them.
     Retry(Vec<HoldId>),
+    Job(Box<super::JobOp>),
 }
 
 /// A hold on a task, which is created unless one of that key exists.

@@ -6,18 +6,22 @@
 //!
 //! Any change here needs a new [`crate::PROTOCOL_VERSION`].
 
+mod cause;
 mod client;
 mod coordination;
 mod data;
 mod gang;
 mod hub;
+mod job;
 mod query;
 mod task;
 mod worker;
 
 use serde::{Deserialize, Serialize};
 
-pub use self::{client::*, coordination::*, data::*, gang::*, hub::*, query::*, task::*, worker::*};
+pub use self::{
+    cause::*, client::*, coordination::*, data::*, gang::*, hub::*, job::*, query::*, task::*, worker::*,
+};
 use crate::WorkerId;
 
 /// The first frame on a link to a scheduler.

@@ -52,6 +52,8 @@ pub enum Request {
     /// Ends the workers and the scheduler. The answer is the closing of the link.
     Shutdown,
     Coordinate(Coordinate),
+    /// Answered with `Job`.
+    Job(super::JobAsk),
 }
 
 /// Which tasks to describe.
@@ -72,6 +74,7 @@ pub enum Reply {
     Demand(Demand),
     Tasks(Vec<TaskInfo>),
     Targets(Vec<Target>),
+    Job(super::JobReply),
     /// With `receipt`, the client must send [`Coordinate::Settle`].
     Answer {
         answer: Answer,

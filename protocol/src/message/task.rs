@@ -119,6 +119,9 @@ pub struct Failure {
     pub exception: Blob,
     /// The task that failed first. The scheduler fills it in, and its consumers share it.
     pub origin: Option<Key>,
+    /// The arguments of the task that failed first, as a short text, or empty if it never ran.
+    #[serde(default)]
+    pub arguments: String,
     /// The rank that failed first, if a gang failed.
     #[serde(default)]
     pub rank: Option<u32>,
@@ -126,8 +129,8 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        let (traceback, exception) = Default::default();
-        Self { kind, message: message.into(), traceback, exception, origin: None, rank: None }
+        let (traceback, exception, arguments) = Default::default();
+        Self { kind, message: message.into(), traceback, exception, arguments, origin: None, rank: None }
     }
 
     pub fn shared(kind: FailureKind, message: impl Into<String>) -> Arc<Self> {

@@ -77,6 +77,7 @@ impl Machine {
             .iter()
             .map(|(index, _)| index)
             .filter(|task| !self.is_hollow(*task))
+            .filter(|task| !(self.is_row(*task) && matches!(self.tasks[*task].state, State::Failed(_))))
             .collect::<Vec<_>>()
         {
             if self.tasks[task].stored().is_some() {
@@ -87,13 +88,16 @@ impl Machine {
         self.settle();
     }
 
-    fn abort(&mut self, index: TaskIndex, message: String) {
+    pub(super) fn abort(&mut self, index: TaskIndex, message: String) {
         let task = self.tasks[index].id;
         if let State::Assigned { worker } = self.tasks[index].state {
             self.stop(worker, task);
         }
-        self.record(|_| Record::Unkeyed(task));
-        self.unkey(index);
+        // A row keeps its key, under which it may be retried.
+        if !self.is_row(index) {
+            self.record(|_| Record::Unkeyed(task));
+            self.unkey(index);
+        }
         self.fail(index, Failure::shared(FailureKind::Cancelled, message));
     }
 
@@ -116,6 +120,10 @@ impl Machine {
 
     /// Runs failed tasks again, with the failed inputs behind them and the consumers that they failed.
     pub(super) fn retry(&mut self, client: ClientNumber, holds: &[HoldId]) {
+        self.retry_tasks(self.resolve(client, holds).into_iter().map(|(_, task)| task).collect());
+    }
+
+    pub(super) fn retry_tasks(&mut self, tasks: Vec<TaskIndex>) {
         let this = &*self;
         // Scattered data must be scattered anew.
         let can_retry = |task: &TaskIndex| match &this.tasks[*task].state {
@@ -124,8 +132,7 @@ impl Machine {
             State::Released => this.recovery.is_some(),
             _ => false,
         };
-        let mut failed: TaskSet =
-            self.resolve(client, holds).into_iter().map(|(_, task)| task).filter(can_retry).collect();
+        let mut failed: TaskSet = tasks.into_iter().filter(can_retry).collect();
         spread(&mut failed, |task| this.tasks[task].inputs.iter().map(|edge| edge.task).filter(can_retry));
         let inherited = |task: &TaskIndex| matches!(&this.tasks[*task].state, State::Failed(failure) if failure.origin != Some(this.key_of(*task)));
         spread(&mut failed, |task| this.tasks[task].consumers.iter().map(|edge| edge.task).filter(inherited));

@@ -85,6 +85,9 @@ impl Machine {
                 }
             }
         }
+        if self.is_row(index) {
+            self.row_changed(index);
+        }
         old
     }
 
@@ -101,6 +104,9 @@ impl Machine {
     }
 
     pub(super) fn fail_as_lost(&mut self, task: TaskIndex) {
+        if self.is_stand_in(task) {
+            return self.restore_row(task);
+        }
         let message = format!("{} was scattered, and no worker has it any more", self.key_of(task));
         self.fail(task, Failure::shared(FailureKind::DataLost, message));
     }
@@ -148,6 +154,9 @@ impl Machine {
             self.record(|_| Record::Arrived(id));
             self.tasks[index].unannounced = true;
             self.after_commit(AfterCommit::AnnounceScattered(id));
+        } else if self.is_row(index) {
+            // Nobody hears of it until it is saved.
+            self.tasks[index].unannounced = true;
         } else {
             self.announce_result(index, worker, &result);
         }

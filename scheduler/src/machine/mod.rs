@@ -14,6 +14,7 @@ mod gangs;
 mod graph;
 mod hand_over;
 mod id_map;
+mod jobs;
 mod load;
 mod membership;
 mod placement;
@@ -36,6 +37,7 @@ use whimbrel_protocol::{
     message::{ClientHello, Contact, FromClient, FromWorker, TaskStatus, ToClient, ToWorker, WorkerHello},
 };
 
+pub use self::jobs::{JobChange, Order, Place, Reading, Report, Saved, Saving, Ticket, Unsaved};
 use self::{
     clients::Clients, functions::Functions, graph::Agenda, hand_over::Copies, load::Workers, queue::Classes,
     recovery::Recovery, requests::Goal, task::Tasks,
@@ -101,6 +103,7 @@ pub enum Event {
     Durable(Mark),
     /// The journal cannot be written, for this reason, until the next [`Event::Durable`].
     JournalFailing(String),
+    Archive(Report),
     Tick,
 }
 
@@ -114,6 +117,7 @@ pub enum Instruction {
     Probe(Contact),
     /// Append these, all or none, and answer with [`Event::Durable`].
     Journal(Mark, Vec<Record>),
+    Archive(Order),
     /// The cluster is to end.
     Shutdown,
 }
@@ -126,6 +130,7 @@ enum AfterCommit {
     Settle(WorkerId, TaskId, Attempt),
     AnnounceScattered(TaskId),
     LetGo(TaskId),
+    Job(jobs::Deferred),
 }
 
 #[derive(Clone, Copy)]
@@ -151,6 +156,7 @@ pub struct Machine {
     copies: Copies,
     gangs: gangs::Gangs,
     coordination: coordination::Coordination,
+    jobs: jobs::Jobs,
     goals: Vec<Goal>,
     goals_stale: bool,
     recovery: Option<Recovery>,
@@ -182,6 +188,7 @@ impl Machine {
             copies: Copies::default(),
             gangs: gangs::Gangs::new(cluster),
             coordination: Default::default(),
+            jobs: Default::default(),
             goals: Vec::new(),
             goals_stale: false,
             recovery: None,
@@ -231,6 +238,7 @@ impl Machine {
                 self.durable = self.durable.max(mark);
             }
             Event::JournalFailing(reason) => self.set_journal_fault(Some(reason)),
+            Event::Archive(report) => self.on_archive(report),
             Event::Tick => self.tick(),
         }
         self.settle();
@@ -241,6 +249,9 @@ impl Machine {
         self.run_committed();
         self.flush_coordination();
         if self.recovery.is_none() {
+            self.flush_jobs();
+            // What needs no commit is due already.
+            self.run_committed();
             self.pursue_goals();
             self.dispatch_with_gangs();
             self.feed_idle_workers();
@@ -324,7 +335,10 @@ impl Machine {
         if let Some(fault) = self.journal_fault.clone() {
             for (mark, action) in std::mem::take(&mut self.after_commit) {
                 match action {
-                    AfterCommit::Acknowledge(..) | AfterCommit::LetGo(_) | AfterCommit::Settle(..) => {
+                    AfterCommit::Acknowledge(..)
+                    | AfterCommit::LetGo(_)
+                    | AfterCommit::Settle(..)
+                    | AfterCommit::Job(jobs::Deferred::Delete(_)) => {
                         self.after_commit.push_back((mark, action));
                     }
                     AfterCommit::Welcome(client) => self.remove_client(client, Some(&fault)),
@@ -338,6 +352,7 @@ impl Machine {
         match action {
             AfterCommit::Acknowledge(client, batch) => self.acknowledge(client, batch),
             AfterCommit::Welcome(client) => self.welcome_client(client),
+            AfterCommit::Job(deferred) => self.run_deferred(deferred),
             AfterCommit::Admit(id) => self.admit_worker(id),
             AfterCommit::Settle(id, task, attempt) => {
                 if let Some(worker) = self.workers.find(id) {

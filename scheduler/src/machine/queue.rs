@@ -134,6 +134,14 @@ impl Class {
         self.in_order.front().into_iter().chain(self.out_of_order.peek().map(|entry| &entry.0)).min().copied()
     }
 
+    /// Drops the entries of tasks that are no longer queued.
+    pub(super) fn tidy(&mut self, tasks: &Tasks) {
+        let mut live: Vec<_> = self.entries(tasks).collect();
+        live.sort_unstable();
+        live.dedup();
+        (self.in_order, self.out_of_order) = (live.into(), BinaryHeap::new());
+    }
+
     /// The queued tasks, in no order. One that was queued again may come twice.
     pub(super) fn entries<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = Entry> + 'a {
         let all = self.in_order.iter().chain(self.out_of_order.iter().map(|entry| &entry.0));
@@ -195,10 +203,7 @@ impl Classes {
     pub(super) fn push(&mut self, index: ClassIndex, entry: Entry, tasks: &Tasks) {
         let class = &mut self.slab[index.0 as usize];
         if class.in_order.len() + class.out_of_order.len() > 2 * class.queued + 1024 {
-            let mut live: Vec<_> = class.entries(tasks).collect();
-            live.sort_unstable();
-            live.dedup();
-            (class.in_order, class.out_of_order) = (live.into(), BinaryHeap::new());
+            class.tidy(tasks);
         }
         if class.in_order.back().is_none_or(|last| *last < entry) {
             class.in_order.push_back(entry);

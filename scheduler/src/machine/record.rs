@@ -58,6 +58,7 @@ pub enum Record {
     Reset(TaskId),
     Forgotten(TaskId),
     Coordination(Change),
+    Job(super::JobChange),
 }
 
 impl Machine {
@@ -82,6 +83,7 @@ impl Machine {
             + self.tasks.argument_bytes
             + self.functions.code_bytes
             + self.coordination_bytes()
+            + self.jobs.snapshot_bytes
     }
 
     /// The fewest records that say all that the journal does. Take it right after a flush.
@@ -124,6 +126,7 @@ impl Machine {
             }
         }
         records.extend(self.coordination_records());
+        records.extend(self.job_records());
         records
     }
 
@@ -196,6 +199,7 @@ impl Machine {
             Record::Arrived(id) => drop(self.transition(task(self, id)?, State::Released)),
             Record::Failed(id, failure) => drop(self.transition(task(self, id)?, State::Failed(failure))),
             Record::Coordination(change) => self.apply_change(change)?,
+            Record::Job(change) => self.apply_job_change(change)?,
             Record::Reset(id) => self.reset(task(self, id)?),
             Record::Forgotten(id) => {
                 let index = task(self, id)?;

@@ -99,6 +99,8 @@ impl Machine {
     }
 
     fn apply_outcome(&mut self, task: TaskIndex, worker: WorkerIndex, run: &Run, outcome: Outcome) {
+        let outcome =
+            if self.is_row(task) { self.row_attempt_ended(task, worker, run, outcome) } else { outcome };
         match outcome {
             Outcome::Finished { result, duration_us } => {
                 let function = self.tasks[task].function;

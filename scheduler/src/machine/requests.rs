@@ -32,6 +32,9 @@ impl Machine {
         if let Request::Coordinate(message) = request {
             return self.on_coordinate(client, id, message);
         }
+        if let Request::Job(ask) = request {
+            return self.on_job_request(client, id, ask);
+        }
         if let Request::Replicate { holds, .. } = &request {
             self.forgive_copies(&Vec::from_iter(
                 self.resolve(client, holds).into_iter().map(|(_, task)| task),
@@ -110,7 +113,9 @@ impl Machine {
                 self.instructions.push(Instruction::Shutdown);
                 return done(true);
             }
-            Step::Asked(Request::Coordinate(_)) => return Some(Err("a call is no goal".into())),
+            Step::Asked(Request::Job(_) | Request::Coordinate(_)) => {
+                return Some(Err("a call is no goal".into()));
+            }
             Step::Rebalancing => return done(self.copies.is_empty()),
             Step::Retiring(asked) => {
                 let present = |info: &WorkerInfo| self.workers.find(info.spec.contact.id);

@@ -77,6 +77,7 @@ impl Machine {
                 }
             }
             Op::Retry(holds) => self.retry(client, &holds),
+            Op::Job(op) => self.apply_job_op(client, *op)?,
         }
         Ok(())
     }
@@ -103,7 +104,7 @@ impl Machine {
         }
     }
 
-    fn check_fresh(&self, client: ClientNumber, hold: HoldId) -> Result<(), Fault> {
+    pub(super) fn check_fresh(&self, client: ClientNumber, hold: HoldId) -> Result<(), Fault> {
         let in_use = self.clients.held(client, hold).is_some() || self.tasks.find(hold.into()).is_some();
         if in_use || hold.client() != client { Err(Fault::BadHold(hold)) } else { Ok(()) }
     }
@@ -193,7 +194,7 @@ impl Machine {
         self.functions[self.tasks[task].function].function.runtime == Runtime::Scattered
     }
 
-    fn depth_after(&self, inputs: &[TaskIndex]) -> u8 {
+    pub(super) fn depth_after(&self, inputs: &[TaskIndex]) -> u8 {
         let depth = |input: &Task| match self.functions[input.function].function.runtime {
             Runtime::Constant => 0,
             // A result that was there before starts a graph afresh, however long its own history.
@@ -250,7 +251,7 @@ impl Machine {
 
     fn attach(&mut self, client: ClientNumber, hold: HoldId, key: Key) -> Result<(), Fault> {
         self.check_fresh(client, hold)?;
-        if let Some(task) = self.find_by_digest(key.digest()) {
+        if let Some(task) = self.find_by_digest(key.digest()).or_else(|| self.revive(hold, &key)) {
             self.add_hold(hold, task, true);
             return Ok(());
         }

@@ -187,8 +187,13 @@ impl Tasks {
         index
     }
 
-    /// Removes a task that has no consumers.
-    pub(super) fn remove(&mut self, index: TaskIndex) -> Task {
+    /// Leaves a task that is not under way with no inputs.
+    pub(super) fn cut_inputs(&mut self, index: TaskIndex) {
+        self.leave_inputs(index);
+        self[index].inputs = SmallVec::new();
+    }
+
+    fn leave_inputs(&mut self, index: TaskIndex) {
         for position in 0..self[index].inputs.len() {
             let Edge { task: input, back } = self[index].inputs[position];
             self[input].consumers.swap_remove(back as usize);
@@ -196,6 +201,11 @@ impl Tasks {
                 self[moved.task].inputs[moved.back as usize].back = back;
             }
         }
+    }
+
+    /// Removes a task that has no consumers.
+    pub(super) fn remove(&mut self, index: TaskIndex) -> Task {
+        self.leave_inputs(index);
         let task = self.arena.remove(index.0).expect("the task exists");
         self.by_id.remove(task.id.0);
         self.argument_bytes -= task.arguments.len() as u64;

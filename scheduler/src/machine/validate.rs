@@ -22,6 +22,7 @@ impl Machine {
     /// Names the first invariant that does not hold.
     pub fn validate(&self) -> Result<(), String> {
         self.validate_coordination()?;
+        self.validate_jobs()?;
         self.validate_gangs()?;
         let (mut users, mut queued) = (FxHashMap::default(), FxHashMap::default());
         for (index, task) in self.tasks.iter() {
@@ -106,7 +107,9 @@ impl Machine {
         let missing = self.tasks.inputs(index).filter(|input| input.stored().is_none()).count();
         match &task.state {
             State::Released => ensure!(!task.is_needed(), "it is needed"),
-            State::AwaitingData => ensure!(!task.holds.is_empty(), "nobody will bring its value"),
+            State::AwaitingData => {
+                ensure!(!task.holds.is_empty() || self.is_stand_in(index), "nobody will bring its value")
+            }
             State::Waiting { missing: counted } => {
                 ensure!(task.is_needed(), "it is not needed");
                 ensure!(*counted as usize == missing && missing > 0, "{missing} inputs are missing");

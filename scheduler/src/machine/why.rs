@@ -13,6 +13,9 @@ use super::{
 
 impl Machine {
     pub fn why(&self, key: &Key) -> String {
+        if let Some(sentence) = self.why_row(key) {
+            return sentence;
+        }
         let Some(task) = self.find_by_digest(key.digest()) else {
             return format!(
                 "{key} is not known to the scheduler: it was released or cancelled, or never submitted."

@@ -151,6 +151,7 @@ impl World {
                 self.scheduler.mark = mark;
                 self.plan_sync();
             }
+            Instruction::Archive(_) => return Err("the archive was used with no job".into()),
             Instruction::Shutdown => return Err("the scheduler shut down unasked".into()),
         }
         Ok(())

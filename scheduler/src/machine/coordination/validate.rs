@@ -32,8 +32,12 @@ impl Machine {
 
         let mut pinned = 0;
         for (index, task) in self.tasks.iter() {
-            let pins: Vec<_> =
-                task.holds.iter().map(|hold| hold.id).filter(|id| id.client() == KEEPER).collect();
+            let pins: Vec<_> = task
+                .holds
+                .iter()
+                .map(|hold| hold.id)
+                .filter(|id| id.client() == KEEPER && *id != crate::machine::jobs::PIN)
+                .collect();
             let due = tables.pins.contains_key(&task.id).then(|| pin_on(index));
             ensure(pins == due.as_slice(), "a task's hold disagrees with the entries that name it")?;
             pinned += pins.len();
