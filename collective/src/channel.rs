@@ -2,6 +2,8 @@
 //!
 //! In place of any message may come the fault that ended its sender.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 use whimbrel_protocol::{self as protocol, Blob, Link};
 
@@ -9,6 +11,9 @@ use crate::{error::Fault, pace::Pace, reduce::Kernel, shared};
 
 /// A longer message follows its frame, and is not copied into it.
 const FRAMED_BYTES: usize = 8 << 10;
+/// A link whose other host has answered nothing for this long is broken. Large messages go only to a rank
+/// that is in the same call, so one that merely computes never refuses any.
+pub(crate) const LINK_PATIENCE: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 enum Frame {
@@ -51,6 +56,7 @@ impl Channel {
     pub(crate) fn link(peer: u32, mut link: Link) -> Self {
         // A rank may compute for hours between two calls.
         link.reader.set_patience(None);
+        link.writer.give_up_after(LINK_PATIENCE);
         Self(
             Sender { half: Half::Link(link.writer), peer, torn: false },
             Receiver { half: Half::Link(link.reader), peer, torn: false },

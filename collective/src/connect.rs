@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep};
 use whimbrel_protocol::{
     Address, Error, Incoming, Link, Listener,
-    message::{Hello, HubHello, HubReply, RankSpec, Topology},
+    message::{Hello, HubHello, HubReply, Purpose, RankSpec, Topology},
 };
 
 use crate::{channel::Channel, error::Fault, peers::Peers, shared};
@@ -44,7 +44,8 @@ pub(crate) async fn connect(spec: &RankSpec, peers: &mut Peers) -> Result<(), Fa
 }
 
 async fn open(spec: &RankSpec, peer: u32) -> Result<Channel, Fault> {
-    let hello = HubHello { token: spec.place.token, rank: spec.place.rank, peer };
+    let hello =
+        HubHello { token: spec.place.token, purpose: Purpose::Collectives, rank: spec.place.rank, peer };
     let mut relay = meet(spec, hello).await?;
     let opened = match spec.place.topology {
         Topology::Star => return Ok(Channel::link(peer, relay)),
@@ -58,7 +59,7 @@ async fn open(spec: &RankSpec, peer: u32) -> Result<Channel, Fault> {
 }
 
 /// Waits, for as long as it takes, until the peer has come to the hub too.
-async fn meet(spec: &RankSpec, hello: HubHello) -> Result<Link, Fault> {
+pub(crate) async fn meet(spec: &RankSpec, hello: HubHello) -> Result<Link, Fault> {
     let mut heard = Instant::now();
     loop {
         match visit_hub(spec, hello, &mut heard).await {
@@ -130,8 +131,8 @@ async fn listen(spec: &RankSpec, hello: HubHello, relay: &mut Link) -> Result<Ch
         error => Fault::Link(format!("cannot take a connection from rank {peer}: {error}")),
     };
     let local = Listener::bind(&Address::fresh_unix()).await.map_err(failed)?;
-    let remote = match free_port(spec) {
-        Some(address) => Some(Listener::bind(&address).await.map_err(failed)?),
+    let remote = match spec.worker.host() {
+        Some(_) => Some(Listener::bind(&spec.worker.sibling()).await.map_err(failed)?),
         None => None,
     };
     let offer =
@@ -151,11 +152,6 @@ async fn listen(spec: &RankSpec, hello: HubHello, relay: &mut Link) -> Result<Ch
     let (writer, reader, descriptors) = shared::create().map_err(|error| failed(error.into()))?;
     link.writer.send_with_descriptors(&(), descriptors).await.map_err(failed)?;
     Ok(Channel::shared(peer, writer, reader))
-}
-
-/// On the host of the rank's worker, with the cluster's scheme.
-fn free_port(spec: &RankSpec) -> Option<Address> {
-    Some(Address::tcp(&spec.place.host().host, 0))
 }
 
 /// The first link that proves the secret and says `expected`. A stranger who stalls holds nobody up.

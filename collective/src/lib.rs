@@ -20,12 +20,15 @@ mod channel;
 mod communicator;
 mod connect;
 mod error;
+mod forward;
 mod pace;
 mod peers;
 mod reduce;
 mod roll;
 mod shared;
 
+#[doc(hidden)]
+pub use self::forward::Forwarder;
 pub use self::{
     communicator::Communicator,
     error::Error,

@@ -6,7 +6,7 @@ mod segments;
 
 use std::{
     io,
-    os::fd::OwnedFd,
+    os::fd::{BorrowedFd, OwnedFd, RawFd},
     pin::Pin,
     task::{Context, Waker},
     time::Duration,
@@ -59,6 +59,7 @@ impl Link {
         name: &Address,
     ) -> Result<Self, Error> {
         let (local, peer, name) = (connection.local.clone(), connection.peer.clone(), name.to_string());
+        let socket = connection.socket();
         let stream = within(Some(HANDSHAKE_PATIENCE), connection.authenticate(secret, side, &name)).await??;
         let (incoming, outgoing) = stream.descriptors.unzip();
         Ok(Self {
@@ -69,7 +70,13 @@ impl Link {
                 patience: None,
                 info: stream.info,
             },
-            writer: Writer { sink: stream.write, buffer: Vec::new(), descriptors: outgoing, patience: None },
+            writer: Writer {
+                sink: stream.write,
+                socket,
+                buffer: Vec::new(),
+                descriptors: outgoing,
+                patience: None,
+            },
             local,
             peer,
         })
@@ -221,6 +228,8 @@ impl Reader {
 
 pub struct Writer {
     sink: Sink,
+    /// The TCP socket under `sink`, which owns it.
+    socket: Option<RawFd>,
     buffer: Vec<u8>,
     descriptors: Option<Descriptors>,
     patience: Option<Duration>,
@@ -230,6 +239,16 @@ impl Writer {
     /// Makes a write fail once the other end has taken no byte for this long.
     pub fn set_patience(&mut self, patience: Option<Duration>) {
         self.patience = patience;
+    }
+
+    /// Ends a link over TCP once the other host has taken nothing for this long, even if nobody is
+    /// writing by then. Left to itself, the kernel sends again for a quarter of an hour.
+    pub fn give_up_after(&mut self, patience: Duration) {
+        if let Some(socket) = self.socket {
+            // SAFETY: `sink` keeps the socket open.
+            let socket = unsafe { BorrowedFd::borrow_raw(socket) };
+            let _ = socket2::SockRef::from(&socket).set_tcp_user_timeout(Some(patience));
+        }
     }
 
     /// Sends one frame. After [`Error::Oversized`] nothing was sent, and the link is still good.

@@ -10,8 +10,17 @@ use super::GangToken;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct HubHello {
     pub token: GangToken,
+    pub purpose: Purpose,
     pub rank: u32,
     pub peer: u32,
+}
+
+/// Only links with the same purpose are joined.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Purpose {
+    Collectives,
+    /// A connection to a framework's server.
+    Forward,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

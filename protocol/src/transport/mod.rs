@@ -6,7 +6,12 @@ mod tls;
 mod ucx;
 mod unix;
 
-use std::{collections::VecDeque, io, os::fd::OwnedFd, sync::Arc};
+use std::{
+    collections::VecDeque,
+    io,
+    os::fd::{AsRawFd, OwnedFd, RawFd},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use tokio::{
@@ -108,6 +113,15 @@ impl Connection {
             _ => Medium::Plain(tcp::stream(socket).into()),
         };
         Ok(Self { medium, local, peer })
+    }
+
+    /// The TCP socket that will carry its bytes.
+    pub(crate) fn socket(&self) -> Option<RawFd> {
+        match &self.medium {
+            Medium::Tls(socket) => Some(socket.as_raw_fd()),
+            Medium::Plain(stream) if let Sink::Tcp(half) = &stream.write => Some(half.as_ref().as_raw_fd()),
+            _ => None,
+        }
     }
 
     /// `peer` is what errors call the other end.
