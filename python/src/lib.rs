@@ -3,6 +3,7 @@
 mod client;
 mod cluster;
 mod codec;
+mod collective;
 mod coordination;
 mod dask;
 mod executor;
@@ -21,6 +22,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     client::register(module)?;
     cluster::register(module)?;
     codec::register(module)?;
+    collective::register(module)?;
     coordination::register(module)?;
     dask::register(module)?;
     executor::register(module)?;

@@ -39,6 +39,7 @@ if TYPE_CHECKING:
     from whimbrel._current import get_client as get_client
     from whimbrel._errors import CancelledError as CancelledError
     from whimbrel._errors import ClosedClientError as ClosedClientError
+    from whimbrel._errors import CollectiveError as CollectiveError
     from whimbrel._errors import FutureCancelledError as FutureCancelledError
     from whimbrel._errors import FuturesCancelledError as FuturesCancelledError
     from whimbrel._errors import KilledWorker as KilledWorker
@@ -53,6 +54,7 @@ if TYPE_CHECKING:
     from whimbrel._executor.worker import secede as secede
     from whimbrel._future import Future as Future
     from whimbrel._future import futures_of as futures_of
+    from whimbrel._gang.communicator import Communicator as Communicator
     from whimbrel._plugins import Environ as Environ
     from whimbrel._plugins import SchedulerPlugin as SchedulerPlugin
     from whimbrel._plugins import UploadDirectory as UploadDirectory
@@ -75,6 +77,8 @@ _MODULES = {
     "get_client": "_current",
     "CancelledError": "_errors",
     "ClosedClientError": "_errors",
+    "CollectiveError": "_errors",
+    "Communicator": "_gang.communicator",
     "FutureCancelledError": "_errors",
     "FuturesCancelledError": "_errors",
     "KilledWorker": "_errors",

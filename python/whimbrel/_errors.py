@@ -63,6 +63,16 @@ class TimeLimitError(TimeoutError):
     """The task ran for longer than its ``time_limit``, and was stopped."""
 
 
+class CollectiveError(RuntimeError):
+    """The ranks of a gang made different calls, or one of them has ended or cannot be reached."""
+
+
+class PeerError(CollectiveError):
+    """Another rank has ended. If it failed, the gang reports that in place of this."""
+
+    _whimbrel_echo = True
+
+
 class WorkerStartTimeoutError(TimeoutError):
     """Too few workers joined in time."""
 
