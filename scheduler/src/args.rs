@@ -28,6 +28,9 @@ pub struct Args {
     /// Where the dashboard listens [default: 127.0.0.1:8787, or a free port if that is taken]
     #[arg(long, value_name = "ADDRESS")]
     dashboard_address: Option<String>,
+    /// A path to serve the dashboard under, for a proxy that passes its prefix on
+    #[arg(long, value_name = "PATH")]
+    dashboard_prefix: Option<String>,
     /// Serve the dashboard [default]
     #[arg(long, overrides_with = "no_dashboard")]
     dashboard: bool,
@@ -74,8 +77,6 @@ struct DaskOnly {
     #[arg(long, hide = true)]
     preload: Vec<String>,
     #[arg(long, hide = true)]
-    dashboard_prefix: Option<String>,
-    #[arg(long, hide = true)]
     use_xheaders: Option<String>,
     #[arg(long, hide = true)]
     jupyter: bool,
@@ -95,7 +96,6 @@ impl DaskOnly {
             ("--tls-cert", self.tls_cert.is_some()),
             ("--tls-key", self.tls_key.is_some()),
             ("--preload", !self.preload.is_empty()),
-            ("--dashboard-prefix", self.dashboard_prefix.is_some()),
             ("--use-xheaders", self.use_xheaders.is_some()),
             ("--jupyter", self.jupyter),
             ("--show", self.show),
@@ -171,6 +171,7 @@ impl Args {
         let mut config = Config::new(self.address()?, Secret::load()?);
         let dashboard_address = self.dashboard_address.as_deref().unwrap_or(DEFAULT_DASHBOARD);
         config.dashboard_address = (!self.no_dashboard).then(|| dashboard_address.into());
+        config.dashboard_prefix = self.dashboard_prefix.clone().unwrap_or_default();
         config.state_dir.clone_from(&self.state_dir);
         config.scheduler_file.clone_from(&self.scheduler_file);
         config.allowed_failures = self.allowed_failures.unwrap_or(config.allowed_failures);

@@ -13,6 +13,8 @@ pub struct Config {
     pub secret: Secret,
     /// `host:port`, `:port` or `port`; with no host, loopback. By default there is no dashboard.
     pub dashboard_address: Option<String>,
+    /// A path under which the dashboard is served, for a proxy that passes its prefix on. The default is none.
+    pub dashboard_prefix: String,
     /// Where to keep the journal that lets a scheduler carry on after `kill -9`.
     pub state_dir: Option<PathBuf>,
     /// Where to write the address for workers and clients.
@@ -41,6 +43,7 @@ impl Config {
             address,
             secret,
             dashboard_address,
+            dashboard_prefix: String::new(),
             state_dir,
             scheduler_file,
             allowed_failures,

@@ -15,6 +15,7 @@ use crate::{
     journal::{Journal, JournalThread},
     links::{Links, Outbox, Outgoing},
     machine::{Event, Instruction, LinkId, Machine, TICK},
+    watch::thread::WatchThread,
 };
 
 /// Events are handled for at most this long before their effects are sent.
@@ -26,7 +27,7 @@ const LONGEST_STEP: Duration = Duration::from_secs(1);
 pub(crate) enum Input {
     Opened(LinkId, Outbox, Event),
     Event(Event),
-    Inspect(Box<dyn FnOnce(&Machine) + Send>),
+    Act(Box<dyn FnOnce(&mut Machine) + Send>),
 }
 
 #[derive(Clone)]
@@ -43,8 +44,16 @@ impl Inbox {
         &self,
         read: impl FnOnce(&Machine) -> T + Send + 'static,
     ) -> Option<T> {
+        self.act(|machine| read(machine)).await
+    }
+
+    /// As [`Self::inspect`], for what may change the machine.
+    pub(crate) async fn act<T: Send + 'static>(
+        &self,
+        action: impl FnOnce(&mut Machine) -> T + Send + 'static,
+    ) -> Option<T> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Input::Inspect(Box::new(move |machine| drop(reply.send(read(machine)))))).await.ok()?;
+        self.0.send(Input::Act(Box::new(move |machine| drop(reply.send(action(machine)))))).await.ok()?;
         answer.await.ok()
     }
 }
@@ -54,6 +63,7 @@ pub(crate) struct Driver {
     journal: Option<JournalThread>,
     archive: Archive,
     links: Links,
+    watch: WatchThread,
     outboxes: FxHashMap<LinkId, Outbox>,
     instructions: Vec<Instruction>,
     now: Duration,
@@ -67,6 +77,7 @@ impl Driver {
         journal: Option<Journal>,
         archive: Archive,
         links: Links,
+        watch: WatchThread,
     ) -> Result<Self, Error> {
         let journal =
             journal.map(|journal| JournalThread::start(journal, links.inbox().clone())).transpose()?;
@@ -76,6 +87,7 @@ impl Driver {
             journal,
             archive,
             links,
+            watch,
             outboxes,
             instructions,
             now,
@@ -109,6 +121,13 @@ impl Driver {
                 tokio::task::yield_now().await;
             }
         }
+        let mut watched = std::pin::pin!(self.watch.finish());
+        loop {
+            tokio::select! {
+                () = &mut watched => break,
+                Some(input) = inputs.recv() => if let Input::Act(_) = input { self.take(input) },
+            }
+        }
         drop(inputs);
         if self.shut_down || self.journal.is_none() {
             self.machine.close("the scheduler was shut down");
@@ -127,14 +146,22 @@ impl Driver {
                 event
             }
             Input::Event(event) => event,
-            Input::Inspect(read) => return read(&self.machine),
+            Input::Act(action) => {
+                let now = self.step();
+                return self.machine.act(now, action);
+            }
         };
         if let Event::Closed(link) = &event {
             self.outboxes.remove(link);
         }
+        let now = self.step();
+        self.machine.handle(now, event);
+    }
+
+    fn step(&mut self) -> Duration {
         let step = Instant::now();
         self.now += (step - std::mem::replace(&mut self.last_step, step)).min(LONGEST_STEP);
-        self.machine.handle(self.now, event);
+        self.now
     }
 
     fn flush(&mut self) {
@@ -152,6 +179,15 @@ impl Driver {
                     }
                 }
                 Instruction::Archive(order) => self.archive.carry_out(order),
+                Instruction::Inspect(client, id, target) => {
+                    if !self.watch.ask(client, id, target) {
+                        self.machine.answer_inspection(
+                            client,
+                            id,
+                            Err("the scheduler has too many questions to answer".into()),
+                        );
+                    }
+                }
                 Instruction::Shutdown => self.shut_down = true,
             }
         }

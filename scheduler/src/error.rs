@@ -9,6 +9,12 @@ pub enum Error {
     Link(#[from] whimbrel_protocol::Error),
     #[error("the dashboard cannot listen at {address} ({cause})")]
     Dashboard { address: String, cause: io::Error },
+    #[error("the dashboard's prefix {0:?} is no plain path")]
+    BadPrefix(String),
+    #[error("there is no trace in {}", .0.display())]
+    NoTrace(PathBuf),
+    #[error("the trace {} is damaged: {reason}", path.display())]
+    BadTrace { path: PathBuf, reason: String },
     #[error("cannot use {}: {cause}", path.display())]
     File { path: PathBuf, cause: io::Error },
     #[error("another scheduler is using the state directory {}", .0.display())]
@@ -32,6 +38,11 @@ impl Error {
             Self::Link(error) => return error.hint(),
             Self::Dashboard { .. } => {
                 "choose another with --dashboard-address (port 0 takes a free one), or pass --no-dashboard"
+            }
+            Self::BadPrefix(_) => "use letters, digits and -_.~@ between slashes, as in /clusters/ours",
+            Self::NoTrace(_) => "name the --state-dir of a scheduler that has run a task",
+            Self::BadTrace { .. } => {
+                "the scheduler writes a new one once it has run a task; its journal is not affected"
             }
             Self::StateInUse(_) => "stop that scheduler, or give this one a directory of its own",
             Self::Damaged { .. } => {

@@ -18,6 +18,7 @@ mod driver;
 mod error;
 #[doc(hidden)]
 pub mod executor;
+mod history;
 #[doc(hidden)]
 pub mod hub;
 #[doc(hidden)]
@@ -26,5 +27,8 @@ mod links;
 #[doc(hidden)]
 pub mod machine;
 mod server;
+mod watch;
 
+#[doc(hidden)]
+pub use self::watch::report::Report;
 pub use self::{args::Args, config::Config, error::Error, server::Scheduler};

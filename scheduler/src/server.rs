@@ -12,12 +12,13 @@ use whimbrel_protocol::{Address, ClusterId, Dialer, Listener, SchedulerFile};
 use crate::{
     Config, Error,
     archive::Archive,
-    dashboard,
+    dashboard::Dashboard,
     driver::{Driver, Inbox},
     executor::Executor,
     journal::Journal,
     links::Links,
     machine::Machine,
+    watch::{Watch, thread::WatchThread, unix_time},
 };
 
 /// Frames that have been read and not yet handled. A full inbox stops the links from reading.
@@ -36,6 +37,8 @@ pub struct Scheduler {
 impl Scheduler {
     pub async fn start(config: Config) -> Result<Self, Error> {
         let mut machine = Machine::new(config.settings(), ClusterId::random());
+        // The failures that the journal tells of are counted too.
+        machine.take_sightings(unix_time());
         let mut journal = None;
         if let Some(folder) = config.state_dir.clone() {
             let open = move || Journal::open(&folder, &mut machine).map(|journal| (Some(journal), machine));
@@ -49,14 +52,13 @@ impl Scheduler {
         let stop_on_drop = stop.clone().drop_guard();
         let (sender, inputs) = mpsc::channel(INBOX_FRAMES);
         let inbox = Inbox(sender);
-        let mut dashboard_link = None;
+        let mut dashboard = None;
         if let Some(at) = &config.dashboard_address {
             let token = config.secret.derive_token(&format!("dashboard {}", machine.cluster()));
-            let (link, serve) = dashboard::bind(at, token, inbox.clone(), stop.clone()).await?;
-            tasks.spawn(serve);
-            machine.set_dashboard_link(link.clone());
-            dashboard_link = Some(link);
+            let bound = dashboard.insert(Dashboard::bind(at, &config.dashboard_prefix, token).await?);
+            machine.set_dashboard_link(bound.link.clone());
         }
+        let dashboard_link = dashboard.as_ref().map(|dashboard| dashboard.link.clone());
         if let Some(path) = &config.scheduler_file {
             SchedulerFile { address: address.to_string(), dashboard_link: dashboard_link.clone() }
                 .write(path)?;
@@ -67,7 +69,10 @@ impl Scheduler {
         tasks.spawn(links.clone().accept(inproc));
         let dialer = Dialer::new(inproc_address.clone(), machine.cluster(), links.secret().clone());
         let archive = Archive::new(config.state_dir.clone(), &machine, dialer, links.clone());
-        let driver = Driver::new(machine, journal, archive, links)?.run(inputs, stop.clone());
+        machine.take_sightings(unix_time());
+        let watch = Watch::new(links.inbox().clone(), address.to_string());
+        let watch = WatchThread::start(watch, dashboard, config.state_dir.clone())?;
+        let driver = Driver::new(machine, journal, archive, links, watch)?.run(inputs, stop.clone());
         let own_address = address.clone();
         tasks.spawn(async move {
             driver.await;

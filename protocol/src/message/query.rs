@@ -22,6 +22,8 @@ pub enum Request {
     Tasks(Selection),
     /// Answered with `Text`: a sentence on what the task waits for, or how it ended.
     Why(Key),
+    /// A path of the HTTP API with its query, such as `errors?limit=5`. Answered with `Text`: its JSON.
+    Inspect(String),
     /// Answered with `Targets`, one for each hold on a scattered task, once a fitting worker is
     /// present. Each hold is `Finished` when a worker has reported its replica.
     Place {

@@ -1,83 +1,115 @@
 //! The scheduler's HTTP server: a page for people and JSON for programs, behind a token.
 
-mod api;
+mod guard;
+mod metrics;
+pub(crate) mod page;
+
+use std::sync::Arc;
 
 use axum::{
-    Router,
-    extract::{Query, Request, State},
-    http::{StatusCode, header},
-    middleware::{self, Next},
-    response::{Html, IntoResponse, Response},
+    Json, Router,
+    extract::{Path, RawQuery, Request, State},
+    http::{Method, header},
+    middleware,
+    response::{IntoResponse, Redirect, Response},
     routing::get,
 };
-use serde::Deserialize;
+use serde_json::json;
 use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
 
-use crate::{Error, driver::Inbox, server::dialable};
+use crate::{
+    Error,
+    server::dialable,
+    watch::{Params, Refusal, Watch},
+};
 
-/// The page runs only its own script, and loads nothing from anywhere else.
-const POLICY: &str = "default-src 'none'; script-src 'self'; style-src 'unsafe-inline'; connect-src 'self'; frame-ancestors 'none'";
-
-/// Gives the link with its token, and the future that serves it until `stop`.
-pub(crate) async fn bind(
-    address: &str,
+/// A port that is bound, and not yet served.
+pub(crate) struct Dashboard {
+    listener: std::net::TcpListener,
     token: String,
-    inbox: Inbox,
-    stop: CancellationToken,
-) -> Result<(String, impl Future<Output = ()> + use<>), Error> {
-    let full = match address.trim_start_matches("http://").trim_end_matches('/') {
-        port if !port.contains(':') => format!("127.0.0.1:{port}"),
-        port if port.starts_with(':') => format!("127.0.0.1{port}"),
-        full => full.into(),
-    };
-    let listener =
-        TcpListener::bind(&full).await.map_err(|cause| Error::Dashboard { address: full, cause })?;
-    let link =
-        format!("{}/?token={token}", dialable(&listener.local_addr()?.into())?).replacen("tcp", "http", 1);
-    let script = || async { ([(header::CONTENT_TYPE, "text/javascript")], include_str!("page.js")) };
-    let router = Router::new()
-        .route("/", get(page))
-        .route("/page.js", get(script))
-        .nest("/api/v1", api::routes(inbox))
-        .layer(middleware::from_fn_with_state(blake3::hash(token.as_bytes()), guard))
-        .route("/health", get(|| async { "ok\n" }));
-    Ok((
-        link,
-        async move { drop(stop.run_until_cancelled(axum::serve(listener, router).into_future()).await) },
-    ))
+    /// Empty, or a slash and a path.
+    prefix: String,
+    pub link: String,
 }
 
-#[derive(Deserialize)]
-struct Credentials {
-    token: Option<String>,
-}
-
-async fn guard(
-    State(expected): State<blake3::Hash>,
-    Query(query): Query<Credentials>,
-    request: Request,
-    next: Next,
-) -> Response {
-    let bearer = request
-        .headers()
-        .get(header::AUTHORIZATION)
-        .and_then(|value| value.to_str().ok()?.strip_prefix("Bearer "));
-    // Hashes compare in constant time.
-    if !bearer.or(query.token.as_deref()).is_some_and(|token| blake3::hash(token.as_bytes()) == expected) {
-        let help = "This needs the dashboard's token. Open the link that the scheduler printed, or client.dashboard_link.\n";
-        return (StatusCode::UNAUTHORIZED, [(header::WWW_AUTHENTICATE, "Bearer")], help).into_response();
+impl Dashboard {
+    pub(crate) async fn bind(address: &str, prefix: &str, token: String) -> Result<Self, Error> {
+        let full = match address.trim_start_matches("http://").trim_end_matches('/') {
+            port if !port.contains(':') => format!("127.0.0.1:{port}"),
+            port if port.starts_with(':') => format!("127.0.0.1{port}"),
+            full => full.into(),
+        };
+        let parts = prefix.trim().split('/').filter(|part| !part.is_empty());
+        let plain = |part: &str| part.chars().all(|c| c.is_ascii_alphanumeric() || "-_.~@".contains(c));
+        if !parts.clone().all(|part| plain(part) && !matches!(part, "." | "..")) {
+            return Err(Error::BadPrefix(prefix.into()));
+        }
+        let prefix: String = parts.flat_map(|part| ["/", part]).collect();
+        let listener =
+            TcpListener::bind(&full).await.map_err(|cause| Error::Dashboard { address: full, cause })?;
+        let place = dialable(&listener.local_addr()?.into())?.to_string().replacen("tcp", "http", 1);
+        Ok(Self {
+            listener: listener.into_std()?,
+            link: format!("{place}{prefix}/?token={token}"),
+            token,
+            prefix,
+        })
     }
-    let headers = [
-        (header::CONTENT_SECURITY_POLICY, POLICY),
-        (header::REFERRER_POLICY, "no-referrer"),
-        (header::CACHE_CONTROL, "no-store"),
-        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
-    ];
-    (headers, next.run(request).await).into_response()
+
+    pub(crate) async fn serve(self, watch: Arc<Watch>) -> std::io::Result<()> {
+        let Self { listener, token, prefix, .. } = self;
+        let mut router = Router::new()
+            .route(&format!("{prefix}/metrics"), get(scrape))
+            .route(&format!("{prefix}/api/v1/{{*path}}"), get(api).post(api))
+            .with_state(watch);
+        for (name, media_type, text) in page::served(&token) {
+            let file = move || std::future::ready(([(header::CONTENT_TYPE, media_type)], text.clone()));
+            router = router.route(&format!("{prefix}/{name}"), get(file));
+        }
+        let health = get(|| async { "ok\n" });
+        router = router
+            .layer(middleware::from_fn_with_state(blake3::hash(token.as_bytes()), guard::guard))
+            .route("/health", health.clone());
+        if let Some((_, last)) = prefix.rsplit_once('/') {
+            // The page's links are relative, so its own address must end in a slash.
+            let last = last.to_owned();
+            let slash = move |RawQuery(query): RawQuery| {
+                std::future::ready(Redirect::temporary(&format!("./{last}/?{}", query.unwrap_or_default())))
+            };
+            router = router.route(&format!("{prefix}/health"), health);
+            router = if prefix == "/health" { router } else { router.route(&prefix, get(slash)) };
+        }
+        axum::serve(TcpListener::from_std(listener)?, router).await
+    }
 }
 
-async fn page(Query(query): Query<Credentials>) -> Html<String> {
-    let token: String = query.token.unwrap_or_default().chars().filter(char::is_ascii_hexdigit).collect();
-    Html(include_str!("page.html").replace("{token}", &token))
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        (self.0, Json(json!({ "error": self.1 }))).into_response()
+    }
+}
+
+async fn api(
+    State(watch): State<Arc<Watch>>,
+    Path(path): Path<String>,
+    request: Request,
+) -> Result<Response, Refusal> {
+    let params = Params::parse(request.uri().query().unwrap_or_default())?;
+    let is_action = request.method() == Method::POST;
+    let answer = async move {
+        if is_action { watch.post(&path, &params).await } else { watch.get(&path, &params).await }
+    };
+    Ok(Json(to_its_end(answer).await?).into_response())
+}
+
+async fn scrape(State(watch): State<Arc<Watch>>) -> Result<Response, Refusal> {
+    let text = to_its_end(async move { Ok(metrics::text(&watch.view().await?)) }).await?;
+    Ok(([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text).into_response())
+}
+
+/// A browser may hang up at any moment, and the sightings that its request has taken must not be lost.
+async fn to_its_end<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Refusal>> + Send + 'static,
+) -> Result<T, Refusal> {
+    tokio::spawn(work).await.map_err(|error| Refusal::unavailable(error.to_string()))?
 }

@@ -19,6 +19,11 @@ impl<T> Arena<T> {
         self.len
     }
 
+    /// Every index is below this.
+    pub(super) fn places(&self) -> u32 {
+        (self.len + self.vacant.len()) as u32
+    }
+
     pub(super) fn insert(&mut self, value: T) -> u32 {
         self.len += 1;
         if let Some(index) = self.vacant.pop() {

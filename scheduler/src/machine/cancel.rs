@@ -10,6 +10,7 @@ use whimbrel_protocol::{
 use super::{
     Machine, Record,
     load::WorkerIndex,
+    observe::Incident,
     task::{State, TaskIndex},
 };
 
@@ -25,7 +26,7 @@ fn spread<I: Iterator<Item = TaskIndex>>(set: &mut TaskSet, next: impl Fn(TaskIn
 }
 
 impl Machine {
-    fn is_unfinished(&self, task: TaskIndex) -> bool {
+    pub(super) fn is_unfinished(&self, task: TaskIndex) -> bool {
         let state = &self.tasks[task].state;
         state.is_active() || matches!(state, State::AwaitingData)
     }
@@ -123,20 +124,25 @@ impl Machine {
         self.retry_tasks(self.resolve(client, holds).into_iter().map(|(_, task)| task).collect());
     }
 
+    pub(super) fn can_retry(&self, task: TaskIndex) -> bool {
+        match &self.tasks[task].state {
+            // Scattered data must be scattered anew.
+            State::Failed(_) => !self.is_scattered(task) && !self.is_hollow(task),
+            // A restarted scheduler has yet to pass failures on to consumers.
+            State::Released => self.recovery.is_some(),
+            _ => false,
+        }
+    }
+
     pub(super) fn retry_tasks(&mut self, tasks: Vec<TaskIndex>) {
         let this = &*self;
-        // Scattered data must be scattered anew.
-        let can_retry = |task: &TaskIndex| match &this.tasks[*task].state {
-            State::Failed(_) => !this.is_scattered(*task) && !this.is_hollow(*task),
-            // A restarted scheduler has yet to pass failures on to consumers.
-            State::Released => this.recovery.is_some(),
-            _ => false,
-        };
+        let can_retry = |task: &TaskIndex| this.can_retry(*task);
         let mut failed: TaskSet = tasks.into_iter().filter(can_retry).collect();
         spread(&mut failed, |task| this.tasks[task].inputs.iter().map(|edge| edge.task).filter(can_retry));
         let inherited = |task: &TaskIndex| matches!(&this.tasks[*task].state, State::Failed(failure) if failure.origin != Some(this.key_of(*task)));
         spread(&mut failed, |task| this.tasks[task].consumers.iter().map(|edge| edge.task).filter(inherited));
         for task in failed {
+            self.observe_incident(task, Incident::Retried);
             self.reset(task);
             self.announce(task);
         }

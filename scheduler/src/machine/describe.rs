@@ -1,4 +1,4 @@
-//! Tasks, workers and progress, as clients and the dashboard see them.
+//! Tasks and workers, as clients see them.
 
 use whimbrel_protocol::{
     WorkerId,
@@ -7,21 +7,29 @@ use whimbrel_protocol::{
 
 use super::{
     Machine,
-    load::WorkerIndex,
+    load::{Worker, WorkerIndex},
     task::{State, TaskIndex},
 };
 
-/// The tasks of one function name.
-#[derive(Clone, Debug, PartialEq, serde::Serialize)]
-pub struct Progress {
-    pub function: String,
-    pub waiting: u64,
-    pub queued: u64,
-    pub processing: u64,
-    pub memory: u64,
-    pub erred: u64,
-    /// Every attempt that gave a result, whether or not its task is still known.
-    pub finished: u64,
+impl Worker {
+    pub(super) fn status(&self) -> WorkerStatus {
+        match (self.link, self.retiring) {
+            (None, _) => WorkerStatus::Away,
+            (_, Some(_)) => WorkerStatus::Retiring,
+            _ => WorkerStatus::Running,
+        }
+    }
+}
+
+impl State {
+    /// The worker that was given the task, or those that hold its result.
+    pub(super) fn workers(&self) -> &[WorkerIndex] {
+        match self {
+            Self::Assigned { worker } => std::slice::from_ref(worker),
+            Self::Done(stored) => &stored.replicas,
+            _ => &[],
+        }
+    }
 }
 
 impl Machine {
@@ -41,11 +49,7 @@ impl Machine {
         let worker = &self.workers[index];
         WorkerInfo {
             spec: worker.spec.clone(),
-            status: match (worker.link, worker.retiring) {
-                (None, _) => WorkerStatus::Away,
-                (_, Some(_)) => WorkerStatus::Retiring,
-                _ => WorkerStatus::Running,
-            },
+            status: worker.status(),
             usage: worker.usage.clone(),
             versions: worker.versions.clone(),
             attempts: worker.runs.len() as u64,
@@ -85,17 +89,12 @@ impl Machine {
 
     fn describe_task(&self, index: TaskIndex) -> TaskInfo {
         let task = &self.tasks[index];
-        let workers = match &task.state {
-            State::Assigned { worker } => std::slice::from_ref(worker),
-            State::Done(stored) => &stored.replicas,
-            _ => &[],
-        };
         TaskInfo {
             key: self.key_of(index),
             id: task.id,
             function: self.functions[task.function].function.name.clone(),
             status: task.state.status(),
-            workers: workers.iter().map(|&worker| self.workers[worker].address()).collect(),
+            workers: task.state.workers().iter().map(|&worker| self.workers[worker].address()).collect(),
             size_bytes: task.stored().map(|stored| stored.size_bytes),
             inputs: task.inputs.iter().map(|edge| self.key_of(edge.task)).collect(),
             error: if let State::Failed(failure) = &task.state {
@@ -104,25 +103,5 @@ impl Machine {
                 None
             },
         }
-    }
-
-    pub fn progress(&self) -> Vec<Progress> {
-        let rows = self
-            .functions
-            .groups()
-            .filter(|group| group.finished > 0 || group.counts.iter().any(|count| *count > 0));
-        rows.map(|group| {
-            let [_, waiting, queued, processing, memory, erred] = group.counts;
-            Progress {
-                function: group.name.clone(),
-                waiting,
-                queued,
-                processing,
-                memory,
-                erred,
-                finished: group.finished,
-            }
-        })
-        .collect()
     }
 }

@@ -16,6 +16,8 @@ use super::{Machine, Record};
 
 /// Groups that no function uses are kept, for their measurements, up to this many groups in all.
 const KEPT_GROUPS: usize = 1024;
+/// How many other groups one is known to take inputs from.
+const GROUP_INPUTS: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct FunctionIndex(pub u32);
@@ -44,10 +46,15 @@ pub(super) struct Entry {
 /// All functions of one name.
 #[derive(Default)]
 pub(super) struct Group {
-    pub name: String,
+    pub name: Arc<str>,
     /// By [`TaskStatus`].
     pub counts: [u64; 6],
     pub finished: u64,
+    /// What `finished` was when the group last had no tasks.
+    pub finished_before: u64,
+    pub failed: u64,
+    /// The groups that its tasks take inputs from, and how many from each.
+    pub inputs: Vec<(Arc<str>, u64)>,
     /// The first guess for a new function, such as another closure of the same code.
     measured: Measured,
     functions: usize,
@@ -58,7 +65,9 @@ pub(super) struct Functions {
     entries: Slab<Entry>,
     by_digest: FxHashMap<Digest, FunctionIndex>,
     groups: Slab<Group>,
-    by_name: FxHashMap<String, usize>,
+    by_name: FxHashMap<Arc<str>, usize>,
+    /// Every attempt that gave a result.
+    pub finished: u64,
     pub code_bytes: u64,
 }
 
@@ -75,15 +84,37 @@ impl Functions {
         self.groups.iter().map(|(_, group)| group)
     }
 
+    pub(super) fn group(&self, function: FunctionIndex) -> &Group {
+        &self.groups[self[function].group]
+    }
+
+    pub(super) fn group_mut(&mut self, function: FunctionIndex) -> &mut Group {
+        &mut self.groups[self.entries[function.0 as usize].group]
+    }
+
+    pub(super) fn count_input(&mut self, consumer: FunctionIndex, input: FunctionIndex) {
+        let (name, inputs) = (&self.group(input).name, &self.group(consumer).inputs);
+        match inputs.iter().position(|(known, _)| Arc::ptr_eq(known, name)) {
+            Some(position) => self.group_mut(consumer).inputs[position].1 += 1,
+            None if inputs.len() < GROUP_INPUTS => {
+                let name = name.clone();
+                self.group_mut(consumer).inputs.push((name, 1));
+            }
+            None => {}
+        }
+    }
+
     pub(super) fn count(
         &mut self,
         function: FunctionIndex,
         from: Option<TaskStatus>,
         to: Option<TaskStatus>,
     ) {
-        let counts = &mut self.groups[self.entries[function.0 as usize].group].counts;
-        if let Some(from) = from {
-            counts[from as usize] -= 1;
+        let Group { counts, finished, finished_before, .. } = self.group_mut(function);
+        match from {
+            Some(from) => counts[from as usize] -= 1,
+            None if *counts == [0; 6] => *finished_before = *finished,
+            None => {}
         }
         if let Some(to) = to {
             counts[to as usize] += 1;
@@ -104,10 +135,11 @@ impl Functions {
         let group = &mut self.groups[entry.group];
         group.measured = entry.measured;
         group.finished += 1;
+        self.finished += 1;
     }
 
     fn insert(&mut self, function: Arc<Function>) -> FunctionIndex {
-        let name = &function.name;
+        let name = Arc::<str>::from(function.name.as_str());
         let group = *self
             .by_name
             .entry(name.clone())

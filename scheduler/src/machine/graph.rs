@@ -7,11 +7,12 @@
 use std::sync::Arc;
 
 use smallvec::smallvec;
-use whimbrel_protocol::message::{Failure, FailureKind, ResultInfo, Runtime};
+use whimbrel_protocol::message::{Failure, FailureKind, ResultInfo, Runtime, TaskStatus};
 
 use super::{
     AfterCommit, Machine, Record,
     load::WorkerIndex,
+    observe::Incident,
     task::{State, Stored, TaskIndex},
 };
 
@@ -72,6 +73,9 @@ impl Machine {
             State::Queued => self.classes.left_queue(task.class),
             State::Done(Stored { inline: Some(place), .. }) => self.tasks.drop_inline(*place),
             _ => {}
+        }
+        if status == TaskStatus::Erred || matches!(old, State::Failed(_)) {
+            self.observe_failure(index, &old);
         }
         if old.is_active() != is_active {
             for position in 0..self.tasks[index].inputs.len() {
@@ -250,6 +254,7 @@ impl Machine {
     }
 
     fn lose(&mut self, index: TaskIndex) {
+        self.observe_incident(index, Incident::Lost);
         self.transition(index, State::Released);
         self.agenda.wanted.push(index);
         self.agenda.unwanted.push(index);

@@ -98,7 +98,9 @@ impl Machine {
         let ended = self.workers[worker].runs.iter().filter(|(id, run)| live.get(id) != Some(&run.attempt));
         for id in ended.map(|(id, _)| *id).collect::<Vec<_>>() {
             // If it finished, its result is adopted below.
-            if let Some(Run { task: Some(task), .. }) = self.workers.remove_run(worker, id) {
+            let run =
+                self.workers.remove_run(worker, id).inspect(|run| self.observe_end(worker, id, run, None));
+            if let Some(Run { task: Some(task), .. }) = run {
                 self.try_again(task);
             }
         }
@@ -242,6 +244,7 @@ impl Machine {
             self.remove_replica(task, worker);
         }
         let runs = std::mem::take(&mut self.workers[worker].runs);
+        runs.iter().for_each(|(id, run)| self.observe_end(worker, *id, run, None));
         for run in runs.values() {
             if run.rank.is_some() {
                 self.rank_lost(run, &address, fault);

@@ -17,6 +17,7 @@ mod id_map;
 mod jobs;
 mod load;
 mod membership;
+pub mod observe;
 mod placement;
 mod queue;
 mod record;
@@ -44,7 +45,6 @@ use self::{
 };
 pub use self::{
     coordination::Change,
-    describe::Progress,
     gangs::{GangInfo, GangStatus},
     record::Record,
 };
@@ -118,6 +118,8 @@ pub enum Instruction {
     /// Append these, all or none, and answer with [`Event::Durable`].
     Journal(Mark, Vec<Record>),
     Archive(Order),
+    /// Answer with [`Machine::answer_inspection`].
+    Inspect(ClientNumber, whimbrel_protocol::RequestId, String),
     /// The cluster is to end.
     Shutdown,
 }
@@ -157,6 +159,7 @@ pub struct Machine {
     gangs: gangs::Gangs,
     coordination: coordination::Coordination,
     jobs: jobs::Jobs,
+    observer: observe::Observer,
     goals: Vec<Goal>,
     goals_stale: bool,
     recovery: Option<Recovery>,
@@ -189,6 +192,7 @@ impl Machine {
             gangs: gangs::Gangs::new(cluster),
             coordination: Default::default(),
             jobs: Default::default(),
+            observer: Default::default(),
             goals: Vec::new(),
             goals_stale: false,
             recovery: None,

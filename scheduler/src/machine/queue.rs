@@ -142,6 +142,25 @@ impl Class {
         (self.in_order, self.out_of_order) = (live.into(), BinaryHeap::new());
     }
 
+    /// How many queued tasks go before that precedence. In a queue of over `most`, the error is an estimate.
+    pub(super) fn few_ahead(
+        &self,
+        precedence: Precedence,
+        tasks: &Tasks,
+        most: usize,
+    ) -> Result<usize, usize> {
+        let entries = self.in_order.len() + self.out_of_order.len();
+        if entries <= 2 * most {
+            let ahead = self.entries(tasks).filter(|(other, _)| *other < precedence);
+            return Ok(ahead.collect::<rustc_hash::FxHashSet<_>>().len());
+        }
+        let step = self.out_of_order.len() / most + 1;
+        let sampled =
+            self.out_of_order.as_slice().iter().step_by(step).filter(|entry| entry.0.0 < precedence).count();
+        let ahead = self.in_order.partition_point(|(other, _)| *other < precedence) + sampled * step;
+        Err((ahead * self.queued / entries).min(self.queued - 1))
+    }
+
     /// The queued tasks, in no order. One that was queued again may come twice.
     pub(super) fn entries<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = Entry> + 'a {
         let all = self.in_order.iter().chain(self.out_of_order.iter().map(|entry| &entry.0));

@@ -68,7 +68,10 @@ impl Machine {
             return;
         }
         match self.tasks.find(id).map(|task| (task, &self.tasks[task].state)) {
-            Some((task, State::Done(_))) => self.add_replica(task, worker),
+            Some((task, State::Done(_))) => {
+                self.observe_copy(task, worker);
+                self.add_replica(task, worker);
+            }
             Some((task, State::AwaitingData)) => self.complete(task, worker, result),
             _ => self.workers.free(worker, id),
         }
@@ -78,6 +81,7 @@ impl Machine {
         let unsettled = matches!(outcome, Outcome::Failed(_) | Outcome::Crashed { .. });
         let current = self.workers[worker].runs.get(&id).is_some_and(|run| run.attempt == attempt);
         let run = current.then(|| self.workers.remove_run(worker, id)).flatten();
+        run.iter().for_each(|run| self.observe_end(worker, id, run, Some(&outcome)));
         let finished = matches!(outcome, Outcome::Finished { .. });
         if let Some(run) = run.as_ref().filter(|run| finished && run.rank.is_some()) {
             self.rank_finished(run);

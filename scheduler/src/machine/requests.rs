@@ -35,6 +35,9 @@ impl Machine {
         if let Request::Job(ask) = request {
             return self.on_job_request(client, id, ask);
         }
+        if let Request::Inspect(target) = request {
+            return self.instructions.push(Instruction::Inspect(client, id, target));
+        }
         if let Request::Replicate { holds, .. } = &request {
             self.forgive_copies(&Vec::from_iter(
                 self.resolve(client, holds).into_iter().map(|(_, task)| task),
@@ -113,7 +116,7 @@ impl Machine {
                 self.instructions.push(Instruction::Shutdown);
                 return done(true);
             }
-            Step::Asked(Request::Job(_) | Request::Coordinate(_)) => {
+            Step::Asked(Request::Job(_) | Request::Inspect(_) | Request::Coordinate(_)) => {
                 return Some(Err("a call is no goal".into()));
             }
             Step::Rebalancing => return done(self.copies.is_empty()),

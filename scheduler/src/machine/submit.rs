@@ -132,6 +132,7 @@ impl Machine {
             self.add_hold(row.hold, task, row.watched);
             return Ok(());
         }
+        self.observe_submission(row.hold);
         let refusal = self.journal_fault.clone();
         let recipe = Recipe {
             id: row.hold.into(),
@@ -215,6 +216,7 @@ impl Machine {
         let digest =
             (keyed && key != KeySpec::Unique).then(|| key.digest(&entry.function.name, self.cluster, id));
         self.functions.count(function, None, Some(state.status()));
+        inputs.iter().for_each(|&input| self.functions.count_input(function, self.tasks[input].function));
         self.tasks.next_order += 1;
         let task = Task {
             id,

@@ -60,6 +60,7 @@ impl Machine {
         {
             *duration_us = elapsed_us.max(*duration_us);
         }
+        self.observe_running(worker, id, elapsed_us);
         let started_at = self.now.saturating_sub(elapsed);
         self.workers.update_run(worker, id, |run| {
             run.started_at = Some(started_at);

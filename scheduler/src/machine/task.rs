@@ -158,6 +158,11 @@ impl Tasks {
         self.arena.len()
     }
 
+    /// Every index is below this.
+    pub(super) fn places(&self) -> u32 {
+        self.arena.places()
+    }
+
     pub(super) fn get(&self, index: TaskIndex) -> Option<&Task> {
         self.arena.get(index.0)
     }

@@ -1,7 +1,6 @@
 //! A sentence on what a task waits for, or how it ended.
 
 use bytesize::ByteSize;
-use rustc_hash::FxHashSet;
 use whimbrel_protocol::{Key, message::Booking};
 
 use super::{
@@ -10,6 +9,9 @@ use super::{
     queue::Needs,
     task::{State, TaskIndex},
 };
+
+/// How many inputs, steps back or places in a queue are looked at, so that asking is always quick.
+const FARTHEST: usize = 4096;
 
 impl Machine {
     pub fn why(&self, key: &Key) -> String {
@@ -27,10 +29,19 @@ impl Machine {
     pub(super) fn why_task(&self, task: TaskIndex) -> String {
         let key = self.key_of(task);
         let Some(input) = self.awaited_input(task) else { return format!("{key} {}.", self.standing(task)) };
-        let missing = self.tasks.inputs(task).filter(|input| input.stored().is_none()).count();
+        let missing = match self.tasks[task].state {
+            State::Waiting { missing } => missing as usize,
+            _ => self.tasks.inputs(task).filter(|input| input.stored().is_none()).count(),
+        };
         let more = if missing > 1 { format!(" (and {} more)", missing - 1) } else { String::new() };
         let opening = format!("{key} waits for its input {}{more}", self.key_of(input));
+        let mut looked_at = 0;
         let (steps, last) = std::iter::successors(Some(input), |&task| self.awaited_input(task))
+            .take(FARTHEST)
+            .take_while(|task| {
+                looked_at += self.tasks[*task].inputs.len().min(FARTHEST);
+                looked_at <= 4 * FARTHEST
+            })
             .enumerate()
             .last()
             .unwrap_or((0, input));
@@ -55,8 +66,7 @@ impl Machine {
             }
             _ => false,
         };
-        let unfinished = task
-            .inputs
+        let unfinished = task.inputs[task.inputs.len().saturating_sub(FARTHEST)..]
             .iter()
             .map(|edge| edge.task)
             .filter(|input| waits && self.tasks[*input].stored().is_none());
@@ -71,7 +81,8 @@ impl Machine {
         match &task.state {
             State::Released => "is not needed by anything, and has no result".into(),
             State::AwaitingData => "is being scattered, and has not reached a worker yet".into(),
-            State::Waiting { .. } => "is about to be placed".into(),
+            State::Waiting { missing: 0 } => "is about to be placed".into(),
+            State::Waiting { missing } => format!("waits for {missing} of its inputs"),
             State::Queued => self.why_queued(index),
             State::Assigned { worker } => self.why_assigned(index, *worker),
             State::Done(stored) => {
@@ -135,9 +146,10 @@ impl Machine {
             Ok(able) => able,
             Err(reason) => return reason,
         };
-        let ahead: FxHashSet<_> =
-            class.entries(&self.tasks).filter(|(other, _)| *other < task.precedence()).collect();
-        let place = format!("is number {} of {} in the queue", ahead.len() + 1, class.queued);
+        let place = match class.few_ahead(task.precedence(), &self.tasks, FARTHEST) {
+            Ok(ahead) => format!("is number {} of {} in the queue", ahead + 1, class.queued),
+            Err(ahead) => format!("is about number {} of {} in the queue", ahead + 1, class.queued),
+        };
         match &class.needs.booking {
             Some(booking) if !able.iter().any(|worker| worker.can_book(booking)) => {
                 format!("{place} for {}, which other tasks have booked", amounts(booking).join(" and "))

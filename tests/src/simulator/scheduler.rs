@@ -152,6 +152,7 @@ impl World {
                 self.plan_sync();
             }
             Instruction::Archive(_) => return Err("the archive was used with no job".into()),
+            Instruction::Inspect(..) => return Err("the scheduler was asked nothing".into()),
             Instruction::Shutdown => return Err("the scheduler shut down unasked".into()),
         }
         Ok(())

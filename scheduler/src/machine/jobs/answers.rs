@@ -17,7 +17,7 @@ use super::{
 };
 use crate::machine::{
     AfterCommit,
-    task::{State, Task},
+    task::{State, Task, TaskIndex},
 };
 
 /// A wait is answered this soon in any case, so that one which was given up is not kept.
@@ -40,6 +40,25 @@ impl Machine {
     /// Every job, oldest first.
     pub fn jobs(&self) -> Vec<JobInfo> {
         self.jobs.all.iter().map(|(id, job)| describe_job(*id, job)).collect()
+    }
+
+    /// The newest first.
+    pub(in crate::machine) fn latest_jobs(&self, most: usize) -> Vec<JobInfo> {
+        self.jobs.all.iter().rev().take(most).map(|(id, job)| describe_job(*id, job)).collect()
+    }
+
+    pub(in crate::machine) fn job_named(&self, name: &str) -> Option<JobInfo> {
+        self.jobs.by_name.get(name).map(|id| describe_job(*id, &self.jobs.all[id]))
+    }
+
+    /// The name of the job whose row the task is.
+    pub(in crate::machine) fn job_of(&self, task: TaskIndex) -> Option<&str> {
+        Some(&self.jobs.all.get(&self.jobs.pinned.get(&task)?.job)?.head.name)
+    }
+
+    pub(in crate::machine) fn row_text(&self, task: TaskIndex) -> Option<&str> {
+        let pin = self.jobs.pinned.get(&task)?;
+        Some(&self.jobs.all.get(&pin.job)?.row(pin.row)?.0.text)
     }
 
     /// One page of a job's rows, or of those in one state.

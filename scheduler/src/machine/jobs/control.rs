@@ -124,6 +124,7 @@ impl Machine {
             arguments: row.arguments,
             depth: self.depth_after(&inputs),
         };
+        self.observe_submission(row.task);
         let task = self.create(recipe, &inputs);
         self.record(|machine| machine.task_record(task));
         let text = brief::shorten(&row.text).into();
