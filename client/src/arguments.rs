@@ -21,6 +21,9 @@ pub struct Encoder<'a> {
     inputs: SmallVec<[Hold; 2]>,
 }
 
+/// A call's arguments, and the inputs that they refer to.
+pub(crate) type Call = (Blob, SmallVec<[Hold; 2]>);
+
 type Written = Result<(), String>;
 
 impl<'a> Encoder<'a> {
@@ -28,7 +31,7 @@ impl<'a> Encoder<'a> {
         Self { core, bytes: Vec::with_capacity(128), inputs: SmallVec::new() }
     }
 
-    pub(crate) fn call<A>(&mut self, args: impl Args<A>) -> Result<(Blob, SmallVec<[Hold; 2]>), String> {
+    pub(crate) fn call<A>(&mut self, args: impl Args<A>) -> Result<Call, String> {
         self.bytes.clear();
         self.bytes.push(MESSAGE_PACK);
         let written = args.write(self);

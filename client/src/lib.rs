@@ -30,6 +30,7 @@ mod client;
 mod completed;
 mod error;
 mod future;
+mod gang;
 mod job;
 mod job_builder;
 mod manage;
@@ -41,7 +42,7 @@ mod value;
 
 pub use whimbrel_protocol::{
     Key, Secret, Task,
-    message::{Cause, Example, Failure, FailureKind, JobInfo, RowInfo, RowState, WorkerInfo},
+    message::{Cause, Example, Failure, FailureKind, JobInfo, RowInfo, RowState, Topology, WorkerInfo},
 };
 
 pub use self::{

@@ -38,8 +38,8 @@ const MAP_CHUNK: usize = 1024;
 #[derive(Clone, Debug)]
 #[must_use = "options do nothing until a task is submitted with them"]
 pub struct Submitter {
-    client: Client,
-    options: Arc<Options>,
+    pub(crate) client: Client,
+    pub(crate) options: Arc<Options>,
     key: Option<Box<str>>,
     pure: bool,
 }
@@ -49,7 +49,7 @@ impl Submitter {
         Self { client, options, key: None, pure: false }
     }
 
-    fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
+    pub(crate) fn with(mut self, change: impl FnOnce(&mut Options)) -> Self {
         change(Arc::make_mut(&mut self.options));
         self
     }
@@ -115,7 +115,7 @@ impl Submitter {
         Self { pure, ..self }
     }
 
-    fn naming(&self, index: Option<usize>) -> Naming {
+    pub(crate) fn naming(&self, index: Option<usize>) -> Naming {
         match (&self.key, index) {
             (Some(key), None) => Naming::Given(Key::Text(key.clone())),
             (Some(key), Some(index)) => Naming::Given(Key::Text(format!("{key}-{index}").into())),

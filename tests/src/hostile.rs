@@ -63,7 +63,8 @@ pub fn frames(mut bytes: &[u8]) -> usize {
     drop(frame::read_blocking::<Vec<ToClient>>(&mut &*bytes));
 
     let mut scheduler = Machine::new(Settings::default(), CLUSTER);
-    let mut worker = worker::Machine::new(worker::Config { slots: 2, runs_python: true, can_kill: true });
+    let mut worker =
+        worker::Machine::new(worker::Config { slots: 2, runs_python: true, can_kill: true, gpus: 1 });
     let client = Event::ClientOpened(CLIENT, ClientHello { id: ClientId(uuid::Uuid::nil()), resumes: None });
     for event in [client, worker_opened(1), worker_opened(2)] {
         step(&mut scheduler, Duration::ZERO, event);

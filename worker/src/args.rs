@@ -183,6 +183,7 @@ impl Args {
         }
         let mut builder = (self.place(self.destination()?)?)
             .slots(slots)
+            .gpu_sharers(count)
             .memory_limit(parse_memory_limit(&self.memory_limit, slots)?)
             .death_timeout(Some(self.death_timeout).filter(|timeout| !timeout.is_zero()))
             .registry(registry);

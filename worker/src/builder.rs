@@ -6,13 +6,13 @@ use serde::{Serialize, de::DeserializeOwned};
 use tokio::time::Instant;
 use whimbrel_protocol::{
     Address, Link, Listener, Secret, Task, WorkerId,
-    message::{Contact, WorkerSpec},
+    message::{Contact, GPU, WorkerSpec},
 };
 
 use crate::{
     Error, Registry, TaskError, Worker, available_memory_bytes, available_slots,
     executor::{Launcher, Setup},
-    shell::{self, Destination, Plan, Route},
+    shell::{self, Destination, GPU_VARIABLE, Gpus, Plan, Route},
     signals::Signals,
 };
 
@@ -31,6 +31,7 @@ pub struct Builder {
     slots: Option<u32>,
     memory_limit_bytes: Option<Option<u64>>,
     resources: Vec<(String, f64)>,
+    gpu_sharers: u32,
     host: Option<String>,
     ports: Vec<u16>,
     listen_address: Option<Address>,
@@ -54,6 +55,7 @@ impl Builder {
             slots: None,
             memory_limit_bytes: None,
             resources: Vec::new(),
+            gpu_sharers: 1,
             host: None,
             ports: Vec::new(),
             listen_address: None,
@@ -88,12 +90,19 @@ impl Builder {
         Self { memory_limit_bytes: Some(bytes), ..self }
     }
 
-    /// Offers an amount of a counted resource, such as `("GPU", 2.0)`.
+    /// Offers an amount of a counted resource, such as `("licence", 2.0)`. `GPU` is the number of
+    /// devices that the worker takes for its own, and by default it takes all that it finds.
     pub fn resource(mut self, name: impl Into<String>, amount: f64) -> Self {
         let name = name.into();
         self.resources.retain(|(other, _)| *other != name);
         self.resources.push((name, amount));
         self
+    }
+
+    /// How many workers of this process share out the GPUs that are found, where none are declared.
+    #[doc(hidden)]
+    pub fn gpu_sharers(self, gpu_sharers: u32) -> Self {
+        Self { gpu_sharers, ..self }
     }
 
     /// Where to listen. The default is the address from which the worker reaches its scheduler.
@@ -172,7 +181,7 @@ impl Builder {
     }
 
     /// Starts the worker on the current tokio runtime, and returns once its scheduler has taken it.
-    pub async fn start(self) -> Result<Worker, Error> {
+    pub async fn start(mut self) -> Result<Worker, Error> {
         self.check()?;
         let local_directory = self.checked_local_directory()?;
         let secret = self.secret.clone().map_or_else(Secret::load, Ok)?;
@@ -181,6 +190,7 @@ impl Builder {
         let began = Instant::now();
         let (scheduler, link) = route.dial(began).await?;
 
+        let gpus = self.take_gpus(&scheduler)?;
         let listener = self.listen(&link).await?;
         let address = self.contact_address.clone().unwrap_or_else(|| advertised(listener.address(), &link));
         // Without it, readers on this host get streams instead of descriptors.
@@ -199,6 +209,7 @@ impl Builder {
             resources: self.resources,
             local_directory,
             environment: with_thread_counts(self.environment),
+            rank: None,
         };
         let spec = WorkerSpec {
             contact: Contact { id: setup.worker, address, local },
@@ -215,7 +226,21 @@ impl Builder {
         };
         let listeners = [Some(listener), local_listener].into_iter().flatten().collect();
         let (python, registry) = (self.python, self.registry);
-        shell::start(Plan { spec, setup, route, began, scheduler, link, listeners, python, registry }).await
+        shell::start(Plan { spec, setup, route, began, scheduler, link, listeners, python, registry, gpus })
+            .await
+    }
+
+    fn take_gpus(&mut self, scheduler: &Address) -> Result<Gpus, Error> {
+        let given =
+            self.environment.iter().rfind(|(name, _)| name == GPU_VARIABLE).map(|(_, value)| value.clone());
+        let visible = given.or_else(|| std::env::var(GPU_VARIABLE).ok());
+        let declared = self.resources.iter().find(|(name, _)| name == GPU).map(|(_, amount)| *amount);
+        let gpus = Gpus::take(scheduler.to_string(), declared, self.gpu_sharers, visible.as_deref());
+        let gpus = gpus.map_err(Error::Setting)?;
+        if declared.is_none() && !gpus.devices.is_empty() {
+            self.resources.push((GPU.into(), gpus.devices.len() as f64));
+        }
+        Ok(gpus)
     }
 
     fn check(&self) -> Result<(), Error> {

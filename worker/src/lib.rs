@@ -27,6 +27,6 @@ pub use self::{
     error::Error,
     handle::Worker,
     linux::{available_memory_bytes, available_slots},
-    native::{Registry, TaskError, current_rank, stop_requested},
+    native::{Registry, TaskError, current_rank, stop_requested, visible_devices},
     quantities::parse_memory_limit,
 };

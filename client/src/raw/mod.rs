@@ -10,6 +10,7 @@ mod events;
 mod fetch;
 mod fork;
 mod functions;
+mod gang;
 mod hold;
 mod jobs;
 mod link;
@@ -29,6 +30,7 @@ pub use self::{
     events::Event,
     fetch::{Value, fetch},
     functions::FunctionHandle,
+    gang::check_gang,
     hold::{Hold, Status},
     jobs::{JobRow, NewJob},
     scatter::Scattered,

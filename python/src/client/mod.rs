@@ -6,6 +6,7 @@
 mod connection;
 pub(crate) mod errors;
 mod future;
+mod gang;
 mod gather;
 pub(crate) mod key;
 mod operation;
@@ -27,6 +28,8 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<query::WorkerContact>()?;
     module.add_class::<submit::Native>()?;
     module.add_class::<watcher::Watcher>()?;
+    module.add("MAX_GANG_SIZE", whimbrel_protocol::message::MAX_GANG_SIZE)?;
+    module.add_function(wrap_pyfunction!(gang::submit_gang, module)?)?;
     module.add_function(wrap_pyfunction!(gather::ended, module)?)?;
     module.add_function(wrap_pyfunction!(operation::pause, module)?)?;
     module.add_function(wrap_pyfunction!(options::parse_duration, module)?)?;

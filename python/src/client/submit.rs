@@ -172,7 +172,7 @@ impl<'py> Call<'_, 'py> {
         Ok(futures)
     }
 
-    fn prepare(&self, name: Option<&str>) -> PyResult<(FunctionHandle, Encoder<'py>)> {
+    pub(super) fn prepare(&self, name: Option<&str>) -> PyResult<(FunctionHandle, Encoder<'py>)> {
         let function = match (self.function.cast::<Native>(), name) {
             (Ok(native), _) => Arc::clone(&native.get().0),
             (_, Some(name)) => codec::encode_function_as(self.function, name)?,
@@ -191,7 +191,7 @@ impl<'py> Call<'_, 'py> {
         })
     }
 
-    fn task(
+    pub(super) fn task(
         &self,
         naming: Naming,
         arguments: Arguments<'py>,
@@ -227,7 +227,7 @@ impl<'py> Call<'_, 'py> {
     }
 
     /// A hold on a task that was never sent.
-    fn refuse(&self, naming: Naming, failure: Arc<Failure>) -> Hold {
+    pub(super) fn refuse(&self, naming: Naming, failure: Arc<Failure>) -> Hold {
         let name = self.function.getattr("__name__").and_then(|name| name.extract::<String>());
         let naming = if matches!(naming, Naming::Pure) { Naming::Unique } else { naming };
         self.connection.raw().failed(name.as_deref().unwrap_or("task"), naming, failure)
@@ -235,7 +235,7 @@ impl<'py> Call<'_, 'py> {
 }
 
 /// Ctrl-C is the caller's, and never a row's failure.
-fn failure(py: Python<'_>, error: PyErr) -> PyResult<Arc<Failure>> {
+pub(super) fn failure(py: Python<'_>, error: PyErr) -> PyResult<Arc<Failure>> {
     if error.is_instance_of::<PyException>(py) {
         Ok(Arc::new(codec::encode_exception(py, &error)))
     } else {

@@ -19,7 +19,13 @@ pub(crate) fn encode_exception(py: Python<'_>, error: &PyErr) -> Failure {
 
 /// A new exception each time, with the remote traceback as its own.
 pub(crate) fn decode_exception<'py>(py: Python<'py>, failure: &Failure) -> Bound<'py, PyAny> {
-    load_exception(py, &failure.message, &failure.traceback, &failure.exception)
+    let exception = load_exception(py, &failure.message, &failure.traceback, &failure.exception);
+    if let Some(rank) = failure.rank {
+        // An exception of the user's own class may refuse it.
+        let _ = exception
+            .call_method1("add_note", (format!("raised by rank {rank}, the first of its gang to fail"),));
+    }
+    exception
 }
 
 /// An exception's message, traceback and bytes.

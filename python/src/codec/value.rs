@@ -9,7 +9,7 @@ use pyo3::{
 };
 use whimbrel_protocol::{
     Mapping,
-    value::{MESSAGE_PACK, PICKLE},
+    value::{LIST, MESSAGE_PACK, PICKLE, split_list},
 };
 
 use super::{
@@ -17,7 +17,7 @@ use super::{
     layout::{Encoded, MIN_ALIGNMENT, take_apart},
     memory::{Lent, Memory},
     read::{Reader, malformed},
-    write::Writer,
+    write::{MAX_DEPTH, Writer},
 };
 
 const PICKLING: &str = "whimbrel._codec.pickling";
@@ -72,6 +72,13 @@ pub(super) fn decode_at_depth<'py>(
             copy.resize(start, 0);
             copy.extend_from_slice(bytes);
             decode_in_place(py, copy, start..start + bytes.len())
+        }
+        Some((&LIST, rest)) => {
+            let values = split_list(rest)
+                .filter(|_| depth < MAX_DEPTH)
+                .ok_or_else(|| malformed("its list does not fit in it"))?;
+            let values = values.into_iter().map(|value| decode_at_depth(py, value, depth + 1));
+            Ok(PyList::new(py, values.collect::<PyResult<Vec<_>>>()?)?.into_any())
         }
         _ => Err(malformed("its format is unknown")),
     }

@@ -14,7 +14,10 @@ use whimbrel_worker::{
 };
 
 use super::{held::Held, link::Link};
-use crate::codec::{self, Encoded};
+use crate::{
+    codec::{self, Encoded},
+    gang,
+};
 
 type Object<'py> = Bound<'py, PyAny>;
 
@@ -56,7 +59,10 @@ pub(super) fn call<'py>(
         }
     };
     let (args, kwargs) = codec::decode_arguments(py, &job.arguments, &objects)?;
-    function.call(args, kwargs.as_ref())
+    match &link.endpoint.identity.rank {
+        Some(spec) => gang::rank::call(spec, &function, args),
+        None => function.call(args, kwargs.as_ref()),
+    }
 }
 
 fn load<'py>(
@@ -106,6 +112,11 @@ impl<'py> Returned<'py> {
             other => other?,
         };
         Ok(Self { value, encoded, actor })
+    }
+
+    /// For a value whose executor ends with its job.
+    pub(super) fn as_bytes(value: Object<'py>) -> PyResult<Self> {
+        Ok(Self { encoded: Some(codec::encode_value(&value)?), value, actor: false })
     }
 
     pub(super) fn product(&mut self, link: &Link) -> Result<Product<Held>, Arc<Failure>> {

@@ -27,7 +27,7 @@ use super::{
     job::{self, Returned},
     link::Link,
 };
-use crate::codec;
+use crate::{codec, gang};
 
 create_exception!(
     whimbrel._core,
@@ -102,6 +102,10 @@ impl<'py> Slot<'_, 'py> {
             Err(error) if error.is_instance_of::<Reschedule>(py) => {
                 (Err(Failure::shared(FailureKind::Rescheduled, "the task asked to be rescheduled")), None)
             }
+            Err(error) if link.endpoint.identity.rank.is_some() && gang::rank::is_echo(py, &error) => (
+                Err(Arc::new(Failure { kind: FailureKind::Echo, ..codec::encode_exception(py, &error) })),
+                None,
+            ),
             Err(error) => (Err(Arc::new(codec::encode_exception(py, &error))), None),
         };
         self.flush();
@@ -128,6 +132,9 @@ impl<'py> Slot<'_, 'py> {
         let mut value = value?;
         if value.is_exact_instance(&self.coroutine) {
             value = self.run_coroutine.call1((value,))?;
+        }
+        if self.link.endpoint.identity.rank.is_some() {
+            return Returned::as_bytes(value);
         }
         if job.actor {
             let house = self.py.import("whimbrel._executor.actors")?.getattr("house")?;

@@ -1,5 +1,6 @@
 //! Gangs, as Python submits them and as their ranks see them.
 
+pub(crate) mod rank;
 mod spec;
 
 use pyo3::prelude::*;

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from whimbrel import _core
 from whimbrel._client.base import Base
 from whimbrel._future import Future, Key, futures_of
+from whimbrel._gang.client import Ganging
 from whimbrel._options import NO_LIMITS, Duration, Limits, Workers, change_limits, task_options, whole_number
 from whimbrel._steps import already, just
 
@@ -21,7 +22,7 @@ _modules = sys.modules
 _ANNOTATIONS = ("workers", "resources", "retries", "priority", "allow_other_workers")
 
 
-class Submitting:
+class Submitting(Ganging):
     """What a client shares with the objects that ``options`` returns."""
 
     _connection: _core.Connection

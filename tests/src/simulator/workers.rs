@@ -89,7 +89,7 @@ impl World {
             local_directory: String::new(),
             time_left: None,
         };
-        let machine = Machine::new(Config { slots: spec.slots, runs_python: true, can_kill: true });
+        let machine = Machine::new(Config { slots: spec.slots, runs_python: true, can_kill: true, gpus: 0 });
         let (store, executors, frozen_until, cut_off_until, fetches) = Default::default();
         self.workers.push(Worker {
             spec,
@@ -265,6 +265,9 @@ impl World {
                 Instruction::Interrupt(lane, ticket) => self.interrupt(index, lane, ticket)?,
                 Instruction::Kill(lane) => self.kill_executor(index, lane, false),
                 Instruction::Forget(_) => {}
+                Instruction::Dedicate { .. } | Instruction::Evacuate(..) | Instruction::Close(_) => {
+                    return Err("a worker dedicated an executor with no cause".into());
+                }
                 Instruction::Fetch { id, peer, tasks } => {
                     worker.fetches.insert(id);
                     let delay = self.up_to(2 * self.faults.longest_delay);

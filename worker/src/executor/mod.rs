@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use whimbrel_protocol::{
     Address, Blob, ClusterId, Digest, KeySpec, Lease, Secret, TaskId, WorkerId,
-    message::{Failure, Function},
+    message::{Failure, Function, RankSpec},
 };
 
 pub use self::host::Host;
@@ -66,6 +66,8 @@ pub struct Setup {
     pub local_directory: PathBuf,
     /// Variables to add to the environment of an executor process, such as BLAS thread counts.
     pub environment: Vec<(String, String)>,
+    /// Present if the executor is for one rank, which is its only job.
+    pub rank: Option<Arc<RankSpec>>,
 }
 
 /// Runs jobs in the order that they were sent, as many at once as it has slots. Dropping it ends its
@@ -122,6 +124,15 @@ pub struct Job {
     pub inputs: SmallVec<[Input; 2]>,
     /// The result stays resident, as an actor.
     pub actor: bool,
+    /// For a Rust function that is a rank, or has booked GPUs.
+    pub grant: Option<Box<Grant>>,
+}
+
+/// What a job is given beside its slots.
+pub struct Grant {
+    pub rank: Option<Arc<RankSpec>>,
+    /// As `CUDA_VISIBLE_DEVICES` names them.
+    pub devices: Vec<String>,
 }
 
 /// The result of another task, as a job gets it.

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use whimbrel_protocol::{
     Attempt, Blob, KeySpec, TaskId,
     message::{
-        Assignment, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence,
+        Assignment, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence, Rank,
         ResultInfo, Runtime, Source,
     },
 };
@@ -27,7 +27,10 @@ pub(super) struct Record {
     pub(super) options: Option<Arc<Options>>,
     pub(super) alone: bool,
     pub(super) expected_us: Option<u32>,
+    pub(super) rank: Option<Arc<Rank>>,
+    /// That of its berth, while it is in one.
     pub(super) lane: Lane,
+    pub(super) berth: Option<u32>,
     pub(super) slots: u32,
     /// Distinct inputs that are not stored.
     pub(super) missing: u32,
@@ -44,6 +47,8 @@ pub(super) enum Stage {
     Following,
     /// In [`Machine::ready`].
     Ready,
+    /// In [`Machine::berthless`].
+    Berthless,
     Sent(Flight),
 }
 
@@ -81,6 +86,10 @@ impl Machine {
         if self.attempts.get(&task).is_some_and(|record| record.attempt == attempt) {
             return;
         }
+        // A result of an earlier attempt of its gang is no use to this one's other ranks.
+        if assignment.rank.is_some() {
+            self.free(vec![task], out);
+        }
         let (function, lane) = match self.admit(&assignment) {
             Ok(admitted) => admitted,
             Err(outcome) => return self.report_end(task, attempt, outcome, out),
@@ -88,7 +97,13 @@ impl Machine {
         self.stop_fetching(task, out);
         self.functions.acquire(&function);
 
-        let Assignment { key, arguments, inputs, precedence, options, alone, expected_us, .. } = assignment;
+        let Assignment { key, arguments, inputs, precedence, options, alone, expected_us, rank, .. } =
+            assignment;
+        let is_list = function.runtime == Runtime::List;
+        // A list takes no slot, and a rank has had its slots kept for it.
+        let precedence =
+            if is_list || rank.is_some() { Precedence(0, (!is_list).into()) } else { precedence };
+        self.ranks.extend(rank.as_ref().map(|rank| (task, rank.token)));
         let (mut missing, mut unled) = (0, 0);
         for input in &inputs {
             if matches!(input.source, Source::Inline(_))
@@ -115,7 +130,9 @@ impl Machine {
             options,
             alone,
             expected_us,
+            rank,
             lane,
+            berth: None,
             slots,
             missing,
             unled,
@@ -123,7 +140,7 @@ impl Machine {
             stage: Stage::Waiting,
         };
         self.attempts.insert(task, record);
-        if lane == Lane::Constant {
+        if lane == Lane::Constant && !is_list {
             self.send(task, None, out);
         } else {
             self.restage(task);
@@ -156,7 +173,7 @@ impl Machine {
                     format!("this worker cannot run the Python function {name}; start it with --python");
                 return Err(failed(FailureKind::UnknownFunction, message));
             }
-            Runtime::List => return Err(failed(FailureKind::Refused, "this worker makes no lists".into())),
+            Runtime::List => Lane::Constant,
             Runtime::Scattered => {
                 return Err(failed(FailureKind::DataLost, "scattered data cannot be computed again".into()));
             }
@@ -190,7 +207,7 @@ impl Machine {
             Stage::Sent(_) => return,
             Stage::Following => drop(self.followers.remove(&entry)),
             Stage::Ready => drop(self.ready.remove(&entry)),
-            Stage::Waiting => {}
+            Stage::Waiting | Stage::Berthless => {}
         }
         record.stage = if record.missing == 0 {
             self.ready.insert(entry);
@@ -231,6 +248,10 @@ impl Machine {
             let Some(held) = self.results.remove(&task) else { continue };
             self.residents -= u32::from(held.resident);
             self.actors -= u32::from(held.actor);
+            self.ranks.remove(&task);
+            for berth in self.berths.values_mut() {
+                berth.residents.remove(&task);
+            }
             out.push(Instruction::Drop(task));
             self.recount(task, 1, 1);
             self.return_consumers(task, out);
@@ -246,9 +267,12 @@ impl Machine {
         }
     }
 
+    /// Those of the main executor.
     pub(super) fn lose_residents(&mut self, out: &mut Out) {
-        if self.residents > 0 {
-            let residents = self.results.iter().filter(|(_, held)| held.resident).map(|(task, _)| *task);
+        if self.main_residents() > 0 {
+            let in_main = |task: &TaskId| self.berths.values().all(|berth| !berth.residents.contains(task));
+            let residents =
+                self.results.iter().filter(|(_, held)| held.resident).map(|(task, _)| *task).filter(in_main);
             self.lose(residents.collect(), out);
         }
     }
@@ -282,10 +306,17 @@ impl Machine {
         match record.stage {
             Stage::Following => drop(self.followers.remove(&(record.precedence, task))),
             Stage::Ready => drop(self.ready.remove(&(record.precedence, task))),
-            Stage::Waiting | Stage::Sent(_) => {}
+            Stage::Waiting | Stage::Berthless | Stage::Sent(_) => {}
         }
         for input in record.needs() {
             self.edges.remove(&(input, task));
+            // Its gang may run again, and what is on its way would then be stale.
+            if record.function.runtime == Runtime::List && self.consumers(input).next().is_none() {
+                self.stop_fetching(input, out);
+            }
+        }
+        if record.rank.is_some() && !matches!(outcome, Outcome::Finished { .. }) {
+            self.ranks.remove(&task);
         }
         self.functions.release(&record.function, out);
         self.report_end(task, record.attempt, outcome, out);

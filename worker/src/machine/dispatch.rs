@@ -49,7 +49,7 @@ impl Load {
         self.jobs += sign;
         self.claimed += slots;
         self.booked += if flight.parked { 0 } else { slots };
-        self.plain[record.lane as usize] += sign * i64::from(is_plain(record));
+        self.plain[usize::from(record.lane == Lane::Native)] += sign * i64::from(is_plain(record));
         self.alone += sign * i64::from(record.alone);
         match flight.quick_us {
             Some(cost_us) => self.quick_us += sign * i64::from(cost_us),
@@ -58,13 +58,19 @@ impl Load {
     }
 
     fn is_uniform_with(&self, record: &Record) -> bool {
-        is_plain(record) && self.plain[record.lane as usize] == self.jobs
+        is_plain(record) && self.plain[usize::from(record.lane == Lane::Native)] == self.jobs
     }
 
     fn has_slots_for(&self, record: &Record, slots: u32) -> bool {
         if self.is_uniform_with(record) {
             self.booked < i64::from(slots)
-        } else if record.alone || self.alone > 0 {
+        } else {
+            self.has_unclaimed_slots_for(record, slots)
+        }
+    }
+
+    fn has_unclaimed_slots_for(&self, record: &Record, slots: u32) -> bool {
+        if record.alone || self.alone > 0 {
             self.jobs == 0
         } else {
             self.claimed + i64::from(record.slots) <= i64::from(slots)
@@ -78,7 +84,7 @@ impl Load {
 }
 
 fn is_plain(record: &Record) -> bool {
-    record.slots == 1 && !record.alone
+    record.slots == 1 && !record.alone && record.berth.is_none()
 }
 
 impl Machine {
@@ -99,7 +105,10 @@ impl Machine {
             let record = &self.attempts[&task];
             let lane = record.lane;
             let quick_us = self.quick_us(record);
+            let withheld = if record.rank.is_some() { 0 } else { self.withheld_slots() };
+            let open_slots = slots.saturating_sub(withheld);
             let fits_ahead = refill
+                && withheld == 0
                 && self.load.is_uniform_with(record)
                 && quick_us
                     .is_some_and(|cost| self.load.quick_us + i64::from(cost) <= self.load.budget_us(slots));
@@ -112,9 +121,20 @@ impl Machine {
                 } else {
                     may_follow = false;
                 }
+            } else if lane == Lane::Constant {
+                self.send(task, None, out);
             } else if let Some(failure) = self.broken(lane) {
                 self.end(task, Outcome::Failed(failure), out);
-            } else if (fits_ahead || self.load.has_slots_for(record, slots)) && self.takes_jobs(lane, out) {
+            } else if record.alone && withheld > 0 {
+                return;
+            } else if self.needs_berth(record) {
+                if !self.load.has_unclaimed_slots_for(record, open_slots) {
+                    return;
+                }
+                self.send_to_berth(task, out);
+            } else if (fits_ahead || self.load.has_slots_for(record, open_slots))
+                && self.takes_jobs(lane, out)
+            {
                 self.send(task, quick_us, out);
             } else {
                 return;
@@ -130,7 +150,8 @@ impl Machine {
             let size_bytes = self.results.get(&input).map_or(0, |held| held.size_bytes);
             (cost_us <= QUICK_US).then(|| cost_us + 1 + size_bytes.min(SHARED_VALUE_BYTES) / 1000)
         })?;
-        (cost_us <= QUICK_US && !record.is_actor()).then(|| cost_us.max(LEAST_COST_US) as u32)
+        (cost_us <= QUICK_US && !record.is_actor() && !self.needs_berth(record))
+            .then(|| cost_us.max(LEAST_COST_US) as u32)
     }
 
     pub(super) fn forbid_following(&mut self, task: TaskId) {
@@ -165,6 +186,7 @@ impl Machine {
             arguments: record.arguments.clone(),
             inputs: inputs.collect(),
             actor: record.is_actor(),
+            grant: self.native_grant(record),
             announced,
         }));
 

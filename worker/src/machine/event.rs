@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     Blob, Digest, KeySpec, TaskId,
-    message::{Contact, Failure, FromWorker, Function, ResultInfo, ToWorker},
+    message::{Contact, Failure, FromWorker, Function, Rank, ResultInfo, ToWorker},
 };
 
 use super::Ticket;
@@ -15,9 +15,19 @@ use super::Ticket;
 pub enum Lane {
     Python,
     Native,
-    /// No executor and no slot: the job's arguments are its result. It is only ever sent, and
-    /// answered with `Finished` or `Failed`.
+    /// No executor and no slot: the job's arguments are its result, or else the list of its inputs is.
+    /// It is only ever sent, and answered with `Finished`, `Failed` or `Bounced`.
     Constant,
+    /// A Python executor for one rank, or for the tasks on some GPUs. It has one life.
+    Dedicated(u32),
+}
+
+/// What a job is given beside its slots.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Grant {
+    pub rank: Option<Arc<Rank>>,
+    /// Positions among the worker's GPUs.
+    pub devices: Vec<u32>,
 }
 
 /// One request to one peer.
@@ -61,6 +71,14 @@ pub enum Event {
     Heavy(bool),
     /// The Python executor has passed the memory limit.
     OverLimit(Arc<Failure>),
+    /// The executors together have passed it, and this one is the largest.
+    DedicatedOverLimit(Lane, Arc<Failure>),
+    /// The answer to `Evacuate`, unless the executor dies. The value is dropped unless `Keep` follows.
+    Evacuated {
+        lane: Lane,
+        task: TaskId,
+        outcome: Result<ResultInfo, Arc<Failure>>,
+    },
     /// A call needs the Python executor, and none is running.
     PythonWanted,
     /// The call from [`super::Machine::next_preparation`] has returned, or failed.
@@ -118,6 +136,16 @@ pub enum Instruction {
     Keep(TaskId),
     Drop(TaskId),
     Launch(Lane),
+    /// Start a dedicated executor. It makes these calls, in order, before its first job.
+    Dedicate {
+        lane: Lane,
+        grant: Grant,
+        preparations: Vec<Blob>,
+    },
+    /// Turn a resident of a dedicated executor into bytes.
+    Evacuate(Lane, TaskId),
+    /// End a dedicated executor that is idle. `Died` must follow.
+    Close(Lane),
     Send(Dispatch),
     /// Try to take the job back before carrying out the next instruction.
     Withdraw(Lane, Ticket),
@@ -150,6 +178,8 @@ pub struct Dispatch {
     pub arguments: Blob,
     pub inputs: SmallVec<[(TaskId, Supply); 2]>,
     pub actor: bool,
+    /// For a Rust function. A Python one has it from its executor.
+    pub grant: Option<Box<Grant>>,
     /// It is suspected of ending the whole worker, so the `Running` report that precedes this
     /// instruction should leave before it starts.
     pub announced: bool,

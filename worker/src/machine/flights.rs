@@ -91,7 +91,11 @@ impl Machine {
     pub(super) fn hear(&mut self, lane: Lane, report: Report, out: &mut Out) {
         let task = |ticket| self.tickets.get(&ticket).copied();
         match report {
+            Report::Ready { .. } if matches!(lane, Lane::Dedicated(_)) => {}
             Report::Ready { versions } => self.executor_ready(lane, versions, out),
+            Report::Died { cause, started } if matches!(lane, Lane::Dedicated(_)) => {
+                self.dedicated_died(lane, &cause, &started, out)
+            }
             Report::Died { cause, started } => self.executor_died(lane, &cause, &started, out),
             Report::Started(ticket) => {
                 let Some(task) = task(ticket) else { return };
@@ -144,6 +148,10 @@ impl Machine {
         let Some(&Flight { ticket, leads, run, .. }) = record.flight() else { return };
         self.load.count(record, -1);
         record.stage = Stage::Waiting;
+        if let Some(berth) = record.berth.take().and_then(|id| self.berths.get_mut(&id)) {
+            berth.jobs.remove(&task);
+            record.lane = if berth.lane == Lane::Native { Lane::Native } else { Lane::Python };
+        }
         self.tickets.remove(&ticket);
         if run.is_some() {
             self.running.remove(&task);
@@ -189,6 +197,17 @@ impl Machine {
         let record = &self.attempts[&task];
         if let Some(outcome) = record.sealed_outcome() {
             return self.end(task, outcome, out);
+        }
+        if result.resident && record.rank.is_some() {
+            let failure = Failure::shared(
+                FailureKind::Raised,
+                "its result cannot stay in an executor that ends with it",
+            );
+            return self.end(task, Outcome::Failed(failure), out);
+        }
+        if let Some(berth) = record.berth.filter(|_| result.resident).and_then(|id| self.berths.get_mut(&id))
+        {
+            berth.residents.insert(task);
         }
         let was_quick = record.flight().is_some_and(|flight| flight.quick_us.is_some());
         let cost_us = self.functions.measure(&record.function, duration_us, result.size_bytes);
@@ -276,11 +295,11 @@ impl Machine {
     }
 
     fn kill_at(&self, record: &Record, flight: &Flight, run: Run) -> Option<Duration> {
-        if !self.can_kill(record.lane) || self.python.is_dying() {
+        if !self.can_kill(record.lane) || self.python.is_dying() || self.is_ending(record.lane) {
             return None;
         }
         let interrupted = run.interrupted?;
-        if self.actors == 0 || flight.fate == Fate::TimeLimit {
+        if self.actors == 0 || record.lane != Lane::Python || flight.fate == Fate::TimeLimit {
             return Some(interrupted + KILL_AFTER);
         }
         // Actors outweigh a cancel, but not the time limit of what was cancelled.
@@ -304,7 +323,7 @@ impl Machine {
         for task in self.running.clone() {
             let record = &self.attempts[&task];
             let Some(flight @ &Flight { run: Some(run), .. }) = record.flight() else { continue };
-            let (attempt, elapsed) = (record.attempt, now - run.since);
+            let (attempt, lane, elapsed) = (record.attempt, record.lane, now - run.since);
             let (overdue, stuck) =
                 (due(Self::time_limit_at(record, run)), due(self.kill_at(record, flight, run)));
             if due(Some(run.next_report)) {
@@ -318,7 +337,7 @@ impl Machine {
             if overdue {
                 self.interrupt(task, Fate::TimeLimit, out);
             } else if stuck {
-                self.kill(Lane::Python, None, out);
+                self.kill(lane, None, out);
             }
         }
         if turned_slow && self.load.budget_us(self.config.slots) == 0 {

@@ -71,7 +71,7 @@ impl Machine {
     }
 
     pub(super) fn can_kill(&self, lane: Lane) -> bool {
-        lane == Lane::Python && self.config.can_kill
+        matches!(lane, Lane::Python | Lane::Dedicated(_)) && self.config.can_kill
     }
 
     fn launch(&mut self, lane: Lane, out: &mut Out) {
@@ -80,7 +80,9 @@ impl Machine {
     }
 
     pub(super) fn kill(&mut self, lane: Lane, blame: Option<Arc<Failure>>, out: &mut Out) {
-        if self.life(lane).is_live() {
+        if matches!(lane, Lane::Dedicated(_)) {
+            self.kill_dedicated(lane, blame, out);
+        } else if self.life(lane).is_live() {
             self.life(lane).phase = Phase::Dying { blame };
             out.push(Instruction::Kill(lane));
         }
@@ -106,7 +108,7 @@ impl Machine {
                 self.launch(lane, out);
             }
         }
-        if self.restarting && !self.python.is_dying() && !self.native.is_dying() {
+        if self.restarting && !self.python.is_dying() && !self.native.is_dying() && !self.any_berth_ending() {
             self.restarting = false;
             self.tell(FromWorker::Restarted, out);
         }
@@ -126,7 +128,7 @@ impl Machine {
         self.python.heavy
             && self.python.used
             && matches!(self.python.phase, Phase::Up { .. })
-            && self.residents == 0
+            && self.main_residents() == 0
             && !self.any_seceded()
     }
 
@@ -166,7 +168,7 @@ impl Machine {
     }
 
     pub(super) fn note_progress(&mut self, lane: Lane) {
-        if lane != Lane::Constant {
+        if matches!(lane, Lane::Python | Lane::Native) {
             let life = self.life(lane);
             (life.strikes, life.used) = (0, true);
         }

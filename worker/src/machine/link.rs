@@ -26,7 +26,7 @@ impl Machine {
                     (*task, record.attempt, booking(record.options.as_ref().map(|o| &o.booking)))
                 })
                 .collect(),
-            ranks: Vec::new(),
+            ranks: self.ranks.iter().map(|(task, token)| (*task, *token)).collect(),
             unsettled: (self.unsettled.iter())
                 .map(|(&(task, attempt), outcome)| (task, attempt, outcome.clone()))
                 .collect(),
@@ -104,7 +104,7 @@ impl Machine {
         self.tell(FromWorker::Heartbeat(Usage::default()), out);
     }
 
-    /// Returns every attempt, and replaces both executors.
+    /// Returns every attempt, and replaces every executor.
     fn start_afresh(&mut self, out: &mut Out) {
         self.replace_executors(out);
         let mut tasks: Vec<_> = self.attempts.keys().copied().collect();
@@ -112,6 +112,7 @@ impl Machine {
         for task in tasks {
             self.close(task, Outcome::Returned, out);
         }
+        self.clear_berths(out);
         self.lose_residents(out);
     }
 }

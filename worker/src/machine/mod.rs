@@ -4,6 +4,7 @@
 //! Values never enter: the machine knows a result by its task and size.
 
 mod attempts;
+mod berths;
 mod dispatch;
 mod event;
 mod fetches;
@@ -22,10 +23,10 @@ use std::{
 use rustc_hash::FxHashMap;
 use whimbrel_protocol::{
     Attempt, ClusterId, TaskId,
-    message::{Outcome, Precedence},
+    message::{GangToken, Outcome, Precedence},
 };
 
-pub use self::event::{Dispatch, Event, FetchId, Instruction, Lane, Report, Supply};
+pub use self::event::{Dispatch, Event, FetchId, Grant, Instruction, Lane, Report, Supply};
 use self::{
     attempts::Record, dispatch::Load, fetches::Fetches, functions::Functions, lanes::Life, link::LinkState,
 };
@@ -40,6 +41,8 @@ pub struct Config {
     pub runs_python: bool,
     /// Whether the Python executor is a process of its own, which can be killed.
     pub can_kill: bool,
+    /// How many GPUs it has to give out.
+    pub gpus: u32,
 }
 
 /// A replica on this worker.
@@ -81,6 +84,12 @@ pub struct Machine {
     load: Load,
     python: Life,
     native: Life,
+    berths: BTreeMap<u32, berths::Berth>,
+    next_berth: u32,
+    /// Ready attempts that found no berth in the last tick. Some may have ended since.
+    berthless: Vec<TaskId>,
+    /// The attempts that are ranks, and the results that those made.
+    ranks: BTreeMap<TaskId, GangToken>,
     preparations: prepare::Preparations,
     congested: bool,
 }
@@ -111,6 +120,10 @@ impl Machine {
             load: Load::default(),
             python: Life::new(config.runs_python),
             native: Life::new(true),
+            berths: BTreeMap::new(),
+            next_berth: 0,
+            berthless: Vec::new(),
+            ranks: BTreeMap::new(),
             preparations: Default::default(),
             congested: false,
         }
@@ -125,6 +138,7 @@ impl Machine {
                 self.give_up_fetches(out);
                 self.tend_lanes(out);
                 self.tend_preparations(out);
+                self.tend_berths(out);
                 self.dispatch(out);
                 self.start_fetches(out);
             }
@@ -140,6 +154,8 @@ impl Machine {
             Event::Congested(congested) => self.congested = congested,
             Event::Heavy(heavy) => self.weigh(heavy, out),
             Event::OverLimit(failure) => self.over_limit(failure, out),
+            Event::DedicatedOverLimit(lane, failure) => self.kill(lane, Some(failure), out),
+            Event::Evacuated { lane, task, outcome } => self.evacuated(lane, task, outcome, out),
             Event::Prepared(failure) => self.preparations.ended(failure),
             Event::PythonWanted => self.want_python(out),
         }

@@ -65,6 +65,16 @@ impl Preparations {
         self.unreported |= same_cluster && !self.list.is_empty();
     }
 
+    pub(super) fn order(&self) -> impl Iterator<Item = PreparationId> {
+        self.list.iter().map(|entry| entry.preparation.id)
+    }
+
+    /// What a fresh executor runs.
+    pub(super) fn calls(&self) -> Vec<Blob> {
+        let harmless = self.list.iter().filter(|entry| entry.deaths < MOST_DEATHS);
+        harmless.map(|entry| entry.preparation.call.clone()).collect()
+    }
+
     fn take_running(&mut self) -> Option<&mut Entry> {
         let running = self.running.take();
         self.list.iter_mut().find(|entry| running == Some(Running::Call(entry.preparation.id)))

@@ -30,7 +30,7 @@ impl Machine {
             load.count(record, 1);
             edges.extend(record.needs().map(|input| (input, task)));
             match &record.stage {
-                Stage::Waiting => {}
+                Stage::Waiting | Stage::Berthless => {}
                 Stage::Following => drop(followers.insert((record.precedence, task))),
                 Stage::Ready => drop(ready.insert((record.precedence, task))),
                 Stage::Sent(flight) => {
@@ -56,7 +56,11 @@ impl Machine {
             (residents, actors) == (self.residents as usize, self.actors as usize),
             "residents are miscounted"
         );
-        ensure!(residents == 0 || self.python.may_have_jobs(), "a resident has outlived its executor");
+        self.validate_berths()?;
+        ensure!(
+            self.main_residents() == 0 || self.python.may_have_jobs(),
+            "a resident has outlived its executor"
+        );
         for &task in self.results.keys() {
             ensure!(!self.fetches.covers(task), "{task:?} is stored and being fetched");
         }
@@ -76,13 +80,14 @@ impl Machine {
         );
         let follows = unled == 0 && record.may_follow;
         let staged_rightly = match record.stage {
-            Stage::Ready => missing.is_empty(),
+            Stage::Ready | Stage::Berthless => missing.is_empty(),
             Stage::Following => !missing.is_empty() && follows,
             Stage::Waiting => !missing.is_empty() && !follows,
             Stage::Sent(_) => match record.lane {
                 Lane::Python => self.python.may_have_jobs(),
                 Lane::Native => self.native.may_have_jobs(),
                 Lane::Constant => true,
+                Lane::Dedicated(id) => record.berth == Some(id),
             },
         };
         ensure!(staged_rightly, "{task:?} is at the wrong stage");

@@ -25,7 +25,7 @@ use whimbrel_protocol::{
 };
 
 pub use self::{
-    grant::current_rank,
+    grant::{current_rank, visible_devices},
     registry::{Registry, TaskError},
 };
 use crate::executor::{Event, Executor, Host, Job, Output, Reply, SHARED_VALUE_BYTES, Ticket, Value};
@@ -218,7 +218,8 @@ impl Shared {
         }
     }
 
-    fn run(&self, job: Job) -> Event {
+    fn run(&self, mut job: Job) -> Event {
+        grant::set(job.grant.take());
         let (ticket, began) = (job.ticket, Instant::now());
         match self.compute(&job).and_then(|bytes| self.place(bytes)) {
             Ok(value) => Event::Finished { ticket, output: Output::Value(value), duration: began.elapsed() },
@@ -244,9 +245,11 @@ impl Shared {
         }
         let outcome = panics::catch(name, || {
             let arguments = arguments::assemble(&job.arguments, &job.inputs);
-            function(&arguments.map_err(|error| format!("{name} cannot be called: {error}"))?)
+            function(
+                &arguments.map_err(|error| registry::raised(format!("{name} cannot be called: {error}")))?,
+            )
         });
-        outcome?.map_err(|message| Failure::shared(FailureKind::Raised, message))
+        outcome?
     }
 
     fn place(&self, mut bytes: Vec<u8>) -> Result<Value, Arc<Failure>> {

@@ -4,13 +4,17 @@ use std::{collections::BTreeMap, fmt, sync::Arc};
 
 use futures::{FutureExt, future::BoxFuture};
 use serde::{Serialize, de::DeserializeOwned};
-use whimbrel_protocol::{Error, Link, Task, WorkerId, value::MESSAGE_PACK};
+use whimbrel_protocol::{
+    Error, Link, Task, WorkerId,
+    message::{Failure, FailureKind, PeerFailed},
+    value::MESSAGE_PACK,
+};
 
 /// Any error can end a task. Its message reaches the caller, followed by those of its sources.
 pub type TaskError = Box<dyn std::error::Error + Send + Sync>;
 
-/// Takes a MessagePack array, and returns a tagged value or the message of a failure.
-pub(super) type Erased = dyn Fn(&[u8]) -> Result<Vec<u8>, String> + Send + Sync;
+/// Takes a MessagePack array, and returns a tagged value.
+pub(super) type Erased = dyn Fn(&[u8]) -> Result<Vec<u8>, Arc<Failure>> + Send + Sync;
 
 type Service = dyn Fn(WorkerId, Link) -> BoxFuture<'static, Result<(), Error>> + Send + Sync;
 
@@ -46,13 +50,13 @@ impl Registry {
         let name = task.name();
         let erased = move |arguments: &[u8]| {
             let arguments = decode(arguments).map_err(|error| {
-                format!("the arguments of {name} are not {}: {error}", std::any::type_name::<A>())
+                raised(format!("the arguments of {name} are not {}: {error}", std::any::type_name::<A>()))
             })?;
-            let result = function(arguments).map_err(|error| with_sources(&*error))?;
+            let result = function(arguments).map_err(|error| failure_of(&*error))?;
             let mut value = Vec::with_capacity(24);
             value.push(MESSAGE_PACK);
             rmp_serde::encode::write_named(&mut value, &result)
-                .map_err(|error| format!("the result of {name} will not serialise: {error}"))?;
+                .map_err(|error| raised(format!("the result of {name} will not serialise: {error}")))?;
             Ok(value)
         };
         self.functions.insert(name, Arc::new(erased));
@@ -106,7 +110,13 @@ fn decode<A: DeserializeOwned>(arguments: &[u8]) -> Result<A, rmp_serde::decode:
     })
 }
 
-fn with_sources(error: &(dyn std::error::Error + 'static)) -> String {
-    let chain = std::iter::successors(Some(error), |error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+pub(super) fn raised(message: String) -> Arc<Failure> {
+    Failure::shared(FailureKind::Raised, message)
+}
+
+fn failure_of(error: &(dyn std::error::Error + 'static)) -> Arc<Failure> {
+    let chain = || std::iter::successors(Some(error), |error| error.source());
+    let is_echo = super::current_rank().is_some() && chain().any(|error| error.is::<PeerFailed>());
+    let message = chain().map(ToString::to_string).collect::<Vec<_>>().join(": ");
+    Failure::shared(if is_echo { FailureKind::Echo } else { FailureKind::Raised }, message)
 }

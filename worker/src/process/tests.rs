@@ -17,6 +17,7 @@ use crate::executor::{Event, Input, InputValue, Job, Output, Ticket, Value};
 
 fn setup(slots: u32) -> Setup {
     Setup {
+        rank: None,
         worker: WorkerId::random(),
         name: "test".into(),
         address: Address::fresh_inproc(),
@@ -50,6 +51,7 @@ impl Worker {
     fn send(&mut self, ticket: u64, inputs: impl IntoIterator<Item = InputValue>) {
         let function = Function::new(message::Runtime::Python, "f", Blob::default(), Blob::default());
         let job = Job {
+            grant: None,
             ticket: Ticket(ticket),
             task: TaskId(ticket),
             key: KeySpec::Unique,

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     Address, Blob, ClusterId, KeySpec, Secret, TaskId, WorkerId,
-    message::{Failure, Function},
+    message::{Failure, Function, RankSpec},
 };
 
 use crate::executor::Setup;
@@ -32,6 +32,7 @@ pub struct Identity {
     pub memory_limit_bytes: Option<u64>,
     pub resources: Vec<(String, f64)>,
     pub local_directory: PathBuf,
+    pub rank: Option<Arc<RankSpec>>,
 }
 
 impl From<&Setup> for Identity {
@@ -49,6 +50,7 @@ impl From<&Setup> for Identity {
             memory_limit_bytes,
             resources,
             local_directory,
+            rank: setup.rank.clone(),
         }
     }
 }

@@ -22,6 +22,8 @@ pub(crate) enum Command {
     Dialled(Result<Box<(Address, Link)>, Error>),
     /// For the machine, as it is.
     Event(Event),
+    /// The same, with the value that it may keep.
+    WithValue(Event, Option<Form>),
     Fetched {
         fetch: FetchId,
         task: TaskId,
@@ -42,6 +44,7 @@ pub(crate) enum Command {
         life: u64,
         failure: Option<Arc<Failure>>,
     },
+    DedicatedPrepared(Lane),
     Call {
         payload: Blob,
         reply: Reply<Blob>,
@@ -51,6 +54,7 @@ pub(crate) enum Command {
         reply: Reply<Value>,
     },
     FreeResident {
+        lane: Lane,
         life: u64,
         ticket: Ticket,
     },

@@ -1,6 +1,11 @@
 //! Between the machine and the executors: jobs get their inputs here, and outputs become results.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    future::poll_fn,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use rustc_hash::FxHashMap;
 use tokio::{
@@ -9,7 +14,7 @@ use tokio::{
 };
 use whimbrel_protocol::{
     Blob,
-    message::{Failure, FailureKind, INLINE_RESULT_BYTES, ResultInfo},
+    message::{Failure, FailureKind, INLINE_RESULT_BYTES, ResultInfo, Runtime},
 };
 
 use super::{
@@ -49,13 +54,32 @@ pub(super) struct Seat {
     jobs: usize,
     /// Calls that wait for the next executor.
     pub(super) calls: Vec<(Blob, Reply<Blob>)>,
+    /// What a dedicated executor has yet to run before any job. It is `None` once all have returned.
+    pub(super) preparations: Option<std::vec::IntoIter<Blob>>,
 }
 
 impl Seat {
+    pub(super) fn dedicated(
+        executor: Box<dyn Executor>,
+        events: mpsc::UnboundedReceiver<Vec<executor::Event>>,
+        preparations: Vec<Blob>,
+    ) -> Self {
+        Self {
+            executor: Some(executor),
+            events: Some(events),
+            preparations: Some(preparations.into_iter()),
+            ..Self::default()
+        }
+    }
+
     pub(super) async fn next_events(&mut self) -> Vec<executor::Event> {
-        let Some(events) = &mut self.events else { return std::future::pending().await };
+        poll_fn(|context| self.poll_events(context)).await
+    }
+
+    pub(super) fn poll_events(&mut self, context: &mut Context<'_>) -> Poll<Vec<executor::Event>> {
+        let Some(events) = &mut self.events else { return Poll::Pending };
         let died = || vec![executor::Event::Died { cause: "went away".into(), started: Vec::new() }];
-        events.recv().await.unwrap_or_else(died)
+        events.poll_recv(context).map(|events| events.unwrap_or_else(died))
     }
 
     pub(super) fn ready_events(&mut self) -> Option<Vec<executor::Event>> {
@@ -84,8 +108,12 @@ impl Seat {
 }
 
 impl Shell {
-    fn seat(&mut self, lane: Lane) -> &mut Seat {
-        if lane == Lane::Python { &mut self.python } else { &mut self.native }
+    pub(super) fn seat(&mut self, lane: Lane) -> &mut Seat {
+        match lane {
+            Lane::Python => &mut self.python,
+            Lane::Native | Lane::Constant => &mut self.native,
+            Lane::Dedicated(_) => self.dedicated.seats.get_mut(&lane).unwrap_or(&mut self.dedicated.vacant),
+        }
     }
 
     /// The lane's executor, which has by now been sent all of its jobs.
@@ -93,7 +121,7 @@ impl Shell {
         let cluster = self.machine.cluster();
         let seat = self.seat(lane);
         let executor = seat.executor.as_mut()?;
-        if let Some(cluster) = cluster.filter(|_| !seat.batch.is_empty()) {
+        if let Some(cluster) = cluster.filter(|_| !seat.batch.is_empty() && seat.preparations.is_none()) {
             executor.send(cluster, std::mem::take(&mut seat.batch));
         }
         Some(executor)
@@ -122,7 +150,16 @@ impl Shell {
         }
     }
 
+    pub(super) fn close(&mut self, lane: Lane) {
+        self.seat(lane).dying = true;
+        self.executor(lane).into_iter().for_each(|executor| executor.close());
+    }
+
     pub(super) fn withdraw(&mut self, lane: Lane, ticket: Ticket) {
+        let seat = self.seat(lane);
+        if seat.preparations.is_some() && seat.batch.extract_if(.., |job| job.ticket == ticket).count() > 0 {
+            return self.report_later(lane, Report::Withdrawn(ticket));
+        }
         let staged = self.seat(lane).staged.remove(&ticket).inspect(AbortHandle::abort);
         if staged.is_some() || self.executor(lane).is_some_and(|executor| executor.withdraw(ticket)) {
             self.report_later(lane, Report::Withdrawn(ticket));
@@ -130,13 +167,19 @@ impl Shell {
     }
 
     pub(super) fn dispatch(&mut self, dispatch: Dispatch) {
-        let Dispatch { lane, ticket, task, key, function, arguments, inputs, actor, announced } = dispatch;
+        let Dispatch { lane, ticket, task, key, function, arguments, inputs, actor, grant, announced } =
+            dispatch;
+        if function.runtime == Runtime::List {
+            return self.store_list(ticket, inputs);
+        }
         if lane == Lane::Constant {
             return self.store_constant(ticket, arguments);
         }
-        self.watch.busy |= lane == Lane::Python;
+        self.watch.busy |= lane != Lane::Native;
+        let grant = grant.map(|grant| Box::new(self.spell_out(*grant)));
         self.seat(lane).jobs += 1;
-        let mut job = Job { ticket, task, key, function, arguments, inputs: Default::default(), actor };
+        let mut job =
+            Job { ticket, task, key, function, arguments, inputs: Default::default(), actor, grant };
         let mut unread = Vec::new();
         for (task, supply) in inputs {
             let value = match supply {
@@ -148,9 +191,9 @@ impl Shell {
                         self.leases += u64::from(Arc::strong_count(&lease) == 1);
                         Readable::Lease(lease).into()
                     }
-                    Some(Stored::Resident(resident)) if lane == Lane::Python => {
+                    Some(Stored::Resident(resident)) if resident.lane == lane => {
                         let value = InputValue::Resident(resident.ticket);
-                        self.python.pinned.entry(ticket).or_default().push(resident);
+                        self.seat(lane).pinned.entry(ticket).or_default().push(resident);
                         value
                     }
                     Some(stored) => {
@@ -250,10 +293,11 @@ impl Shell {
             }
             Output::Value(Value::Shared(room)) => Ok(Form::Room(Arc::new(room))),
             Output::Resident { size_bytes } => {
-                let (life, commands) = (self.python.life, self.access.commands.clone());
-                let on_drop = Box::new(move || drop(commands.send(Command::FreeResident { life, ticket })));
+                let (life, commands) = (self.seat(lane).life, self.access.commands.clone());
+                let on_drop =
+                    Box::new(move || drop(commands.send(Command::FreeResident { lane, life, ticket })));
                 let result = ResultInfo { size_bytes, resident: true, inline: None };
-                let form = Form::Resident(Arc::new(Resident { ticket, life, on_drop }));
+                let form = Form::Resident(Arc::new(Resident { ticket, lane, life, on_drop }));
                 return self.report(
                     lane,
                     Report::Finished { ticket, result, duration_us: micros(took) },
@@ -268,10 +312,11 @@ impl Shell {
         let seat = self.seat(lane);
         let next = Seat { life: seat.life + 1, calls: std::mem::take(&mut seat.calls), ..Seat::default() };
         let dead = std::mem::replace(seat, next);
-        if dead.dying {
-            tracing::info!("replacing an executor");
-        } else {
+        let was_dedicated = self.dedicated.seats.remove(&lane).is_some();
+        if !dead.dying {
             tracing::warn!("an executor {cause}");
+        } else if !was_dedicated {
+            tracing::info!("replacing an executor");
         }
         dead.staged.values().for_each(AbortHandle::abort);
         dead.death.send_replace(Some(cause.clone()));
@@ -335,10 +380,10 @@ impl Shell {
         });
     }
 
-    /// The Python executor, if it is still the one of that life.
-    pub(super) fn python_of(&mut self, life: u64) -> Option<&mut Box<dyn Executor>> {
-        let same = self.python.life == life;
-        self.executor(Lane::Python).filter(|_| same)
+    /// The lane's executor, if it is still the one of that life.
+    pub(super) fn executor_of(&mut self, lane: Lane, life: u64) -> Option<&mut Box<dyn Executor>> {
+        let same = self.seat(lane).life == life;
+        self.executor(lane).filter(|_| same)
     }
 }
 

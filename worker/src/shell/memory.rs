@@ -1,4 +1,4 @@
-//! Watching the Python executor's memory, the more often the nearer it is to the limit.
+//! Watching the Python executors' memory, the more often the nearer it is to the limit.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use tokio::time::Instant;
 use whimbrel_protocol::message::{Failure, FailureKind, Usage};
 
-use super::Shell;
+use super::{Shell, jobs::Seat};
 use crate::{linux::free_memory_bytes, machine::Event, process::tree_usage, store::Figures};
 
 /// Above this share of the limit the executor gets no new tasks, and is replaced if it stays there.
@@ -92,9 +92,17 @@ impl Shell {
 
     fn look(&mut self) {
         let watch = &mut self.watch;
-        (watch.looked_at, watch.stale, watch.busy) = (self.now, false, self.python.has_work());
+        (watch.looked_at, watch.stale, watch.busy) =
+            (self.now, false, self.python.has_work() || self.dedicated.seats.values().any(Seat::has_work));
         watch.usage.executor_pid = self.python.pid();
-        let Some(tree) = watch.usage.executor_pid.map(tree_usage) else { return };
+        let Some(mut tree) = watch.usage.executor_pid.map(tree_usage) else { return };
+        let (main_bytes, mut largest) = (tree.private_bytes, (tree.private_bytes, None));
+        for (lane, pid) in self.dedicated.seats.iter().filter_map(|(lane, seat)| Some((*lane, seat.pid()?))) {
+            let other = tree_usage(pid);
+            tree.private_bytes += other.private_bytes;
+            tree.cpu_time += other.cpu_time;
+            largest = largest.max((other.private_bytes, Some(lane)));
+        }
         watch.usage.executor_bytes = tree.private_bytes;
         match watch.cpu {
             Some((since, _)) if self.now < since + CPU_PERIOD => {}
@@ -123,16 +131,23 @@ impl Shell {
                 "which with {stored} of results not yet spilled filled its worker's memory limit of {limit}"
             )
         } else {
-            let heavy = over(private_bytes, HEAVY_PERCENT);
+            let heavy = over(main_bytes, HEAVY_PERCENT);
             if heavy != std::mem::replace(&mut self.watch.heavy, heavy) {
                 self.feed(Event::Heavy(heavy));
             }
             return;
         };
+        let others = ByteSize(private_bytes - largest.0);
+        let beside =
+            if others.0 > 0 { format!(" beside {others} in other executors") } else { String::new() };
         let message = format!(
-            "the executor was killed for using {} of memory, {excess}; raise the limit, or give each task less to do",
-            ByteSize(private_bytes),
+            "the executor was killed for using {} of memory{beside}, {excess}; raise the limit, or give each task less to do",
+            ByteSize(largest.0),
         );
-        self.feed(Event::OverLimit(Failure::shared(FailureKind::Memory, message)));
+        let failure = Failure::shared(FailureKind::Memory, message);
+        self.feed(match largest.1 {
+            Some(lane) => Event::DedicatedOverLimit(lane, failure),
+            None => Event::OverLimit(failure),
+        });
     }
 }

@@ -4,7 +4,10 @@
 //! scheduler and one to each executor.
 
 mod access;
+mod dedicated;
+mod gpus;
 mod jobs;
+mod list;
 mod memory;
 mod prepare;
 mod server;
@@ -27,6 +30,7 @@ use whimbrel_protocol::{
 
 pub(crate) use self::{
     access::{Access, Command},
+    gpus::{Gpus, VARIABLE as GPU_VARIABLE},
     uplink::{Destination, Route},
 };
 use self::{jobs::Seat, memory::Watch, session::Session};
@@ -57,6 +61,7 @@ pub(crate) struct Plan {
     pub(crate) listeners: Vec<Listener>,
     pub(crate) python: Option<Arc<dyn Launcher>>,
     pub(crate) registry: Registry,
+    pub(crate) gpus: Gpus,
 }
 
 /// What the worker's handles can see.
@@ -86,6 +91,8 @@ struct Shell {
     session: Session,
     python: Seat,
     native: Seat,
+    dedicated: dedicated::Dedicated,
+    gpus: Gpus,
     /// Opened for the jobs of this turn.
     leases: u64,
     watch: Watch,
@@ -96,7 +103,7 @@ struct Shell {
 
 /// Returns once the scheduler has welcomed the worker.
 pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
-    let Plan { spec, setup, route, began, scheduler, link, listeners, python, registry } = plan;
+    let Plan { spec, setup, route, began, scheduler, link, listeners, python, registry, gpus } = plan;
     let (commands, inbox) = mpsc::unbounded_channel();
     let access = Access {
         store: Store::new(setup.memory_limit_bytes, setup.local_directory.clone()),
@@ -113,7 +120,12 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
 
     let can_kill = python.as_ref().is_some_and(|launcher| launcher.can_kill());
     let mut shell = Shell {
-        machine: Machine::new(Config { slots: spec.slots, runs_python: spec.runs_python, can_kill }),
+        machine: Machine::new(Config {
+            slots: spec.slots,
+            runs_python: spec.runs_python,
+            can_kill,
+            gpus: gpus.devices.len() as u32,
+        }),
         dialer: Dialer::new(scheduler.clone(), NO_CLUSTER, route.secret.clone()),
         session: Session::new(route, began),
         spec,
@@ -128,6 +140,8 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
         echoes: VecDeque::new(),
         python: Seat::default(),
         native: Seat::default(),
+        dedicated: Default::default(),
+        gpus,
         leases: 0,
         watch: Watch::new(),
         fetches: FxHashMap::default(),
@@ -167,6 +181,7 @@ impl Shell {
                 frame = self.session.next_frame() => self.woken().read(frame),
                 events = self.python.next_events() => self.woken().hear(Lane::Python, events),
                 events = self.native.next_events() => self.woken().hear(Lane::Native, events),
+                (lane, events) = self.dedicated.next_events() => self.woken().hear(lane, events),
                 Some(command) = inbox.recv() => self.woken().obey(command),
             }
             self.take_what_is_ready(&mut inbox);
@@ -175,11 +190,12 @@ impl Shell {
         drop(inbox);
         self.fetches.values().for_each(AbortHandle::abort);
         let goodbye = timeout(GOODBYE_PATIENCE, self.session.close());
-        let executors =
-            timeout(EXECUTOR_PATIENCE, async { tokio::join!(self.python.close(), self.native.close()) });
+        let executors = timeout(EXECUTOR_PATIENCE, async {
+            tokio::join!(self.python.close(), self.native.close(), self.dedicated.close())
+        });
         let _ = tokio::join!(goodbye, executors, servers.shutdown());
-        let Self { status, access, python, native, dialer, .. } = self;
-        drop((python, native, dialer));
+        let Self { status, access, python, native, dedicated, gpus, dialer, .. } = self;
+        drop((python, native, dedicated, gpus, dialer));
         off_thread(move || access.store.clear()).await;
         status.send_modify(|status| (status.end, status.usage) = (Some(end), Usage::default()));
     }
@@ -197,6 +213,12 @@ impl Shell {
         for _ in 0..BATCHES_PER_TURN {
             let Some(events) = self.native.ready_events() else { break };
             self.hear(Lane::Native, events);
+        }
+        for lane in self.dedicated.lanes() {
+            for _ in 0..BATCHES_PER_TURN {
+                let Some(events) = self.seat(lane).ready_events() else { break };
+                self.hear(lane, events);
+            }
         }
         for _ in 0..BATCHES_PER_TURN {
             let Some(frame) = self.session.ready_frame() else { break };
@@ -216,6 +238,9 @@ impl Shell {
             self.prepare();
             self.executor(Lane::Python);
             self.executor(Lane::Native);
+            for lane in self.dedicated.lanes() {
+                self.executor(lane);
+            }
             self.leases = 0;
             self.tend_session();
         }
@@ -240,6 +265,8 @@ impl Shell {
                 }
                 self.feed(event);
             }
+            Command::WithValue(event, form) => drop(self.feed_with(event, form)),
+            Command::DedicatedPrepared(lane) => self.prepare_dedicated(lane),
             Command::Fetched { fetch, task, form } => {
                 // The scheduler has had the value from its maker, if it was small enough.
                 let result = whimbrel_protocol::message::ResultInfo { inline: None, ..jobs::describe(&form) };
@@ -251,12 +278,12 @@ impl Shell {
             Command::Prepared { life, failure } => self.prepared(life, failure),
             Command::Call { payload, reply } => self.call(payload, reply),
             Command::Serialise { resident, reply } => {
-                if let Some(executor) = self.python_of(resident.life) {
+                if let Some(executor) = self.executor_of(resident.lane, resident.life) {
                     executor.serialise(resident.ticket, reply);
                 }
             }
-            Command::FreeResident { life, ticket } => {
-                if let Some(executor) = self.python_of(life) {
+            Command::FreeResident { lane, life, ticket } => {
+                if let Some(executor) = self.executor_of(lane, life) {
                     executor.free(ticket);
                 }
             }
@@ -292,6 +319,9 @@ impl Shell {
             }
             Instruction::Drop(task) => self.access.store.remove(task),
             Instruction::Launch(lane) => self.launch(lane),
+            Instruction::Dedicate { lane, grant, preparations } => self.dedicate(lane, grant, preparations),
+            Instruction::Evacuate(lane, task) => self.evacuate(lane, task),
+            Instruction::Close(lane) => self.close(lane),
             Instruction::Send(dispatch) => self.dispatch(dispatch),
             Instruction::Withdraw(lane, ticket) => self.withdraw(lane, ticket),
             Instruction::Interrupt(lane, ticket) => {
@@ -299,7 +329,9 @@ impl Shell {
             }
             Instruction::Kill(lane) => self.kill(lane),
             Instruction::Forget(function) => {
-                self.executor(Lane::Python).into_iter().for_each(|executor| executor.forget(function));
+                for lane in self.dedicated.lanes().into_iter().chain([Lane::Python]) {
+                    self.executor(lane).into_iter().for_each(|executor| executor.forget(function));
+                }
             }
             Instruction::Fetch { id, peer, tasks } => {
                 let fetching = transfer::fetch(self.access.clone(), self.dialer.clone(), id, peer, tasks);

@@ -106,6 +106,7 @@ pub(crate) enum Stored {
 pub(crate) struct Resident {
     pub(crate) ticket: Ticket,
     /// Which of the worker's executors holds it.
+    pub(crate) lane: crate::machine::Lane,
     pub(crate) life: u64,
     pub(crate) on_drop: Box<dyn Fn() + Send + Sync>,
 }

@@ -81,7 +81,7 @@ impl Dialogue {
     /// A welcomed worker whose executors are up.
     pub(crate) fn new(slots: u32) -> Self {
         let mut dialogue = Self {
-            machine: Machine::new(Config { slots, runs_python: true, can_kill: true }),
+            machine: Machine::new(Config { slots, runs_python: true, can_kill: true, gpus: 2 }),
             cluster: ClusterId::random(),
             last_fetch: FetchId(0),
             now: Duration::ZERO,
@@ -244,6 +244,9 @@ impl Dialogue {
             Instruction::Keep(task) => format!("keep {}", task.0),
             Instruction::Drop(task) => format!("drop {}", task.0),
             Instruction::Launch(lane) => format!("launch {lane:?}"),
+            Instruction::Dedicate { lane, grant, .. } => format!("launch {lane:?} on {:?}", grant.devices),
+            Instruction::Evacuate(_, task) => format!("evacuate {}", task.0),
+            Instruction::Close(lane) => format!("close {lane:?}"),
             Instruction::Kill(lane) => format!("kill {lane:?}"),
             Instruction::Withdraw(_, ticket) => format!("withdraw {}", self.task_of(ticket)),
             Instruction::Interrupt(_, ticket) => format!("interrupt {}", self.task_of(ticket)),

@@ -74,7 +74,7 @@ impl Ledger {
             self.work.push(&Work::Cluster(cluster));
         }
         let mut excess = Vec::new();
-        for Job { ticket: Ticket(ticket), task, key, function, arguments, inputs, actor } in jobs {
+        for Job { ticket: Ticket(ticket), task, key, function, arguments, inputs, actor, .. } in jobs {
             let Some(claim) = self.free_claims.pop() else {
                 excess.push(Ticket(ticket));
                 continue;

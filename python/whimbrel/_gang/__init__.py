@@ -1,0 +1,1 @@
+"""Gangs: submitting them, and what their ranks run in."""
