@@ -417,6 +417,18 @@ class Forwarder:
 def make_certificate(host: str) -> tuple[str, str]: ...
 def interface_of(ip: IPv4Address | IPv6Address) -> str | None: ...
 
+MAX_GANG_SIZE: int
+
+def submit_gang(
+    connection: Connection,
+    function: Callable[..., Any],
+    ranks: Sequence[Sequence[Any]],
+    options: Options,
+    spread: bool,
+    topology: str,
+    framework: str | None,
+) -> Any: ...
+
 @final
 class RankSpec:
     @property
