@@ -3,6 +3,7 @@
 mod autoscale;
 mod error;
 mod format;
+mod jobs;
 mod target;
 mod tether;
 mod why;
@@ -32,6 +33,16 @@ enum Command {
     Worker(Box<whimbrel_worker::Args>),
     /// Say what a task waits for, or how it ended.
     Why(why::Args),
+    /// List the jobs, or the rows of one.
+    Jobs(jobs::Any),
+    /// Show why tasks failed, by cause.
+    Errors(jobs::Any),
+    /// Run a job's failed and cancelled rows again.
+    Retry(jobs::One),
+    /// Cancel a job's unfinished rows.
+    Cancel(jobs::One),
+    /// Cancel a job, and delete its results.
+    Forget(jobs::One),
     /// Size a Kubernetes Deployment of workers to the backlog.
     Autoscale(autoscale::Args),
     /// Run a daemon until standard input closes.
@@ -52,6 +63,11 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(builtins(), python),
         Ok(Command::Why(args)) => finish(args.run()),
+        Ok(Command::Jobs(args)) => finish(args.jobs()),
+        Ok(Command::Errors(args)) => finish(args.errors()),
+        Ok(Command::Retry(args)) => finish(args.retry()),
+        Ok(Command::Cancel(args)) => finish(args.cancel()),
+        Ok(Command::Forget(args)) => finish(args.forget()),
         Ok(Command::Autoscale(args)) => finish(args.run()),
         Ok(Command::Tethered { arguments }) => {
             tether::tether();

@@ -68,3 +68,32 @@ mod tests {
         assert!((1..list.len()).all(|len| split_list(&list[1..len]).is_none()));
     }
 }
+
+/// One of Python's layouts: MessagePack that has escapes in it.
+pub const ESCAPED: u8 = PYTHON_ONLY + 1;
+
+/// The one byte that MessagePack leaves unused. An [`Escape`] follows it.
+pub const ESCAPE: u8 = 0xc1;
+
+/// What Python has, and MessagePack has no word for.
+#[derive(Clone, Copy)]
+pub enum Escape {
+    /// An array of its items follows, as for the next two.
+    Tuple,
+    Set,
+    FrozenSet,
+    /// The class follows, then an array of its items.
+    NamedTuple,
+    /// Its start, stop and step follow.
+    Slice,
+    /// Binary data follows, which is a whole value with its own tag.
+    Value,
+}
+
+impl Escape {
+    pub fn from_byte(byte: u8) -> Option<Self> {
+        [Self::Tuple, Self::Set, Self::FrozenSet, Self::NamedTuple, Self::Slice, Self::Value]
+            .get(usize::from(byte))
+            .copied()
+    }
+}

@@ -122,6 +122,9 @@ pub struct Failure {
     /// The arguments of the task that failed first, as a short text, or empty if it never ran.
     #[serde(default)]
     pub arguments: String,
+    /// How long the attempt ran, if its executor could say.
+    #[serde(default)]
+    pub duration_us: Option<u64>,
     /// The rank that failed first, if a gang failed.
     #[serde(default)]
     pub rank: Option<u32>,
@@ -129,8 +132,17 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(kind: FailureKind, message: impl Into<String>) -> Self {
-        let (traceback, exception, arguments) = Default::default();
-        Self { kind, message: message.into(), traceback, exception, arguments, origin: None, rank: None }
+        let (traceback, exception, arguments, duration_us) = Default::default();
+        Self {
+            kind,
+            message: message.into(),
+            traceback,
+            exception,
+            arguments,
+            duration_us,
+            origin: None,
+            rank: None,
+        }
     }
 
     pub fn shared(kind: FailureKind, message: impl Into<String>) -> Arc<Self> {

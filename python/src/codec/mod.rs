@@ -32,7 +32,7 @@ pub(crate) use self::{
 const BUFFERED_PICKLE: u8 = whimbrel_protocol::value::PYTHON_ONLY;
 
 /// The first byte of MessagePack that has escapes in it. `write` describes them.
-const EXTENDED: u8 = BUFFERED_PICKLE + 1;
+const EXTENDED: u8 = whimbrel_protocol::value::ESCAPED;
 
 /// The first byte of an array that needs no pickle. `array` describes the rest.
 const ARRAY: u8 = EXTENDED + 1;

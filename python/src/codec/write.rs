@@ -12,36 +12,13 @@ use pyo3::{
 };
 use rmp::encode::{self, ByteBuf};
 use rustc_hash::FxHashSet;
+pub(crate) use whimbrel_protocol::value::{ESCAPE, Escape};
 use whimbrel_protocol::value::{INPUT_EXTENSION, MESSAGE_PACK};
 
 use super::EXTENDED;
 
-pub(super) const ESCAPE: u8 = 0xc1;
-
 /// How deep containers may nest. Reading and writing recurse, so this bounds the stack.
 pub(crate) const MAX_DEPTH: usize = 200;
-
-#[derive(Clone, Copy)]
-pub(crate) enum Escape {
-    /// An array of its items follows, as for the next two.
-    Tuple,
-    Set,
-    FrozenSet,
-    /// The class follows, then an array of its items.
-    NamedTuple,
-    /// Its start, stop and step follow.
-    Slice,
-    /// Binary data follows, which is a whole value with its own tag.
-    Value,
-}
-
-impl Escape {
-    pub(super) fn from_byte(byte: u8) -> Option<Self> {
-        [Self::Tuple, Self::Set, Self::FrozenSet, Self::NamedTuple, Self::Slice, Self::Value]
-            .get(usize::from(byte))
-            .copied()
-    }
-}
 
 /// A tag and the MessagePack behind it.
 pub(crate) struct Writer {

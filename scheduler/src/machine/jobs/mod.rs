@@ -185,7 +185,9 @@ impl Machine {
             // It was stopped before the row was retried, perhaps with another function.
             _ if run.stopped => return Outcome::Returned,
             Outcome::Returned => return outcome,
-            _ => run.started_at.map(|start| self.now.saturating_sub(start).as_micros() as u64),
+            Outcome::Failed(failure) | Outcome::Crashed { failure, .. } => failure
+                .duration_us
+                .or(run.started_at.map(|start| self.now.saturating_sub(start).as_micros() as u64)),
         };
         let worker = Some(self.jobs.share_address(&self.workers[worker].address()));
         let note = |row: &mut table::Row| (row.worker, row.duration_us) = (worker, duration_us);
