@@ -2,8 +2,8 @@
 
 use std::{env, path::PathBuf, time::Duration};
 
-use whimbrel_client::{Client, Secret, Settings};
-use whimbrel_protocol::{Address, SchedulerFile};
+use whimbrel_client::{Client, Settings};
+use whimbrel_protocol::{Address, SchedulerFile, TlsFlags};
 
 use crate::error::Error;
 
@@ -19,6 +19,8 @@ pub(crate) struct Target {
     /// A file that the scheduler wrote, in place of its address
     #[arg(long, value_name = "FILE", conflicts_with = "scheduler")]
     scheduler_file: Option<PathBuf>,
+    #[command(flatten)]
+    tls: TlsFlags,
 }
 
 impl Target {
@@ -35,7 +37,12 @@ impl Target {
             return SchedulerFile::read(path)?.ok_or_else(absent).map(Some);
         }
         let inherited = || env::var("WHIMBREL_SCHEDULER").ok().filter(|text| !text.trim().is_empty());
-        Ok(self.scheduler.clone().or_else(inherited).map(|text| text.trim().parse()).transpose()?)
+        Ok(self
+            .scheduler
+            .clone()
+            .or_else(inherited)
+            .map(|text| self.tls.complete(&text).parse())
+            .transpose()?)
     }
 
     pub(crate) async fn connect(&self) -> Result<Client, Error> {
@@ -45,7 +52,7 @@ impl Target {
         };
         let address = self.address()?.ok_or_else(unnamed)?;
         let settings = Settings { connect_timeout: CONNECT_TIMEOUT, ..Settings::default() };
-        Ok(Client::connect_with(address, Secret::load()?, settings).await?)
+        Ok(Client::connect_with(address, self.tls.secret()?, settings).await?)
     }
 
     /// Connects, does the work, and says goodbye whether or not that went well.

@@ -16,7 +16,8 @@ use crate::{
 
 /// A whole cluster in this process. It ends when it is closed or dropped.
 ///
-/// Its own workers and clients reach the scheduler without a socket. Others can join at
+/// Its own workers and clients reach the scheduler without a socket, except on `tls://` and `ucx://`.
+/// Others can join at
 /// [`LocalCluster::address`].
 pub struct LocalCluster {
     scheduler: Arc<Scheduler>,
@@ -46,7 +47,7 @@ impl LocalCluster {
         secret: Secret,
         adjust: impl FnOnce(whimbrel_worker::Builder) -> whimbrel_worker::Builder,
     ) -> Self {
-        let template = Worker::builder(scheduler.inproc_address())
+        let template = Worker::builder(scheduler.local_address())
             .scheduler_public_address(scheduler.address().clone())
             .secret(secret.clone());
         let workers = Mutex::new(Some(Vec::new()));
@@ -72,7 +73,7 @@ impl LocalCluster {
 
     /// A new client of this cluster.
     pub async fn client(&self) -> Result<Client, whimbrel_client::Error> {
-        Client::connect_with(self.scheduler.inproc_address(), self.secret.clone(), Default::default()).await
+        Client::connect_with(self.scheduler.local_address(), self.secret.clone(), Default::default()).await
     }
 
     /// Starts or ends workers until it has `count`. The newest end first, after handing over their
@@ -123,12 +124,7 @@ impl LocalCluster {
 
     /// A worker can be reached from wherever its scheduler can.
     async fn start_worker(&self, number: usize) -> Result<Worker, whimbrel_worker::Error> {
-        let address = match self.address() {
-            Address::Tcp { host, .. } => Address::tcp(host, 0),
-            Address::Unix(_) => Address::fresh_unix(),
-            _ => Address::fresh_inproc(),
-        };
-        self.template.clone().name(number.to_string()).listen_address(address).start().await
+        self.template.clone().name(number.to_string()).listen_address(self.address().sibling()).start().await
     }
 
     /// Ends the cluster, and waits until its executors are gone.

@@ -87,6 +87,11 @@ impl Address {
         self.place().map(|(_, port)| port)
     }
 
+    /// Whether it is on `tls://` or `ucx://`. A cluster there takes no short cut on one host.
+    pub fn excludes_short_cuts(&self) -> bool {
+        matches!(self, Self::Tls { .. } | Self::Ucx { .. })
+    }
+
     /// Another place on the same transport, or on TCP if that has no ports.
     pub fn at(&self, host: impl Into<String>, port: u16) -> Self {
         let host = host.into();

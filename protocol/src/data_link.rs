@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 
 use crate::{
     Address, Blob, ClusterId, Error, Lease, Link, Mapping, Reader, Secret, TaskId, WorkerId,
-    message::{Body, Contact, DataReply, DataRequest, Failure, Fetched, Hello},
+    message::{Body, Contact, DataReply, DataRequest, Failure, Fetched, Hello, LENT_STREAM_BYTES},
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -166,6 +166,7 @@ impl DataLink {
                 Fetched::Value(Body::Stream { size_bytes }) => {
                     let mut memory = Mapping::zeroed(size_bytes as usize)?;
                     fetch.reader().read_raw(&mut memory).await?;
+                    fetch.confirm(size_bytes).await?;
                     Received::Memory(memory)
                 }
                 Fetched::Value(Body::Shared { size_bytes }) => {
@@ -275,6 +276,15 @@ impl Fetch {
 
     pub fn reader(&mut self) -> &mut Reader {
         &mut self.link.link.reader
+    }
+
+    /// Follows the reading of each stream, which is good only if this succeeds.
+    pub async fn confirm(&mut self, size_bytes: u64) -> Result<(), Error> {
+        if size_bytes < LENT_STREAM_BYTES {
+            return Ok(());
+        }
+        self.link.link.writer.send(&()).await?;
+        self.reader().recv().await
     }
 
     /// Keeps the link for later, if every answer was taken.

@@ -4,7 +4,7 @@ use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
 
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
-use whimbrel_protocol::{Address, Secret};
+use whimbrel_protocol::{Address, TlsFlags};
 
 use crate::{Config, Error, Scheduler};
 
@@ -22,9 +22,9 @@ pub struct Args {
     /// Network interface to listen on, such as eth0
     #[arg(long, conflicts_with = "host")]
     interface: Option<String>,
-    /// tcp, or unix with the socket's path as --host
-    #[arg(long, default_value = "tcp")]
-    protocol: String,
+    /// tcp, tls, ucx, or unix with the socket's path as --host [default: tcp, or tls with certificates]
+    #[arg(long)]
+    protocol: Option<String>,
     /// Where the dashboard listens [default: 127.0.0.1:8787, or a free port if that is taken]
     #[arg(long, value_name = "ADDRESS")]
     dashboard_address: Option<String>,
@@ -62,18 +62,14 @@ pub struct Args {
     #[arg(long, value_name = "PATH")]
     python: Option<PathBuf>,
     #[command(flatten)]
+    tls: TlsFlags,
+    #[command(flatten)]
     dask_only: DaskOnly,
 }
 
 /// Flags of `dask scheduler` that are known so that they can be refused by name.
 #[derive(clap::Args, Debug)]
 struct DaskOnly {
-    #[arg(long, hide = true)]
-    tls_ca_file: Option<String>,
-    #[arg(long, hide = true)]
-    tls_cert: Option<String>,
-    #[arg(long, hide = true)]
-    tls_key: Option<String>,
     #[arg(long, hide = true)]
     preload: Vec<String>,
     #[arg(long, hide = true)]
@@ -92,9 +88,6 @@ struct DaskOnly {
 impl DaskOnly {
     fn given(&self) -> Option<&'static str> {
         let flags = [
-            ("--tls-ca-file", self.tls_ca_file.is_some()),
-            ("--tls-cert", self.tls_cert.is_some()),
-            ("--tls-key", self.tls_key.is_some()),
             ("--preload", !self.preload.is_empty()),
             ("--use-xheaders", self.use_xheaders.is_some()),
             ("--jupyter", self.jupyter),
@@ -168,7 +161,7 @@ impl Args {
         if let Some(flag) = self.dask_only.given() {
             return Err(Error::Unsupported(flag.into()));
         }
-        let mut config = Config::new(self.address()?, Secret::load()?);
+        let mut config = Config::new(self.address()?, self.tls.secret()?);
         let dashboard_address = self.dashboard_address.as_deref().unwrap_or(DEFAULT_DASHBOARD);
         config.dashboard_address = (!self.no_dashboard).then(|| dashboard_address.into());
         config.dashboard_prefix = self.dashboard_prefix.clone().unwrap_or_default();
@@ -191,20 +184,22 @@ impl Args {
             }
             None => self.host.clone().unwrap_or("127.0.0.1".into()),
         };
-        let (scheme, rest) = host.split_once("://").unwrap_or((self.protocol.trim_end_matches("://"), &host));
+        let asked = self.protocol.as_deref().map(|protocol| protocol.trim_end_matches("://"));
+        let (scheme, rest) =
+            host.split_once("://").unwrap_or((asked.unwrap_or(self.tls.default_scheme()), &host));
+        if let Some(asked) = asked.filter(|asked| *asked != scheme) {
+            return Err(Error::Unsupported(format!("--protocol {asked} with --host {host}")));
+        }
         if scheme == "unix" && self.host.is_none() {
             return Err(Error::Unsupported("--protocol unix with no path as --host".into()));
         }
         let bare = rest.trim_matches(['[', ']']);
-        if scheme == "tcp" && (bare.parse::<std::net::IpAddr>().is_ok() || !rest.contains(':')) {
-            return Ok(Address::tcp(
-                if bare.is_empty() { "0.0.0.0" } else { bare },
-                self.port.unwrap_or(DEFAULT_PORT),
-            ));
+        let has_ports = !["unix", "inproc"].contains(&scheme);
+        if has_ports && (bare.parse::<std::net::IpAddr>().is_ok() || !rest.contains(':')) {
+            let host = if bare.is_empty() { "0.0.0.0" } else { bare };
+            return Ok(Address::with_port(scheme, host, self.port.unwrap_or(DEFAULT_PORT))?);
         }
-        Ok(match format!("{scheme}://{rest}").parse()? {
-            Address::Tcp { host, port } => Address::tcp(host, self.port.unwrap_or(port)),
-            address => address,
-        })
+        let address: Address = format!("{scheme}://{rest}").parse()?;
+        Ok(address.host().zip(self.port).map_or(address.clone(), |(host, port)| address.at(host, port)))
     }
 }

@@ -1,7 +1,5 @@
 //! Starting a scheduler on the ambient tokio runtime, and the handle to it.
 
-use std::net::IpAddr;
-
 use tokio::sync::mpsc;
 use tokio_util::{
     sync::{CancellationToken, DropGuard},
@@ -36,6 +34,7 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub async fn start(config: Config) -> Result<Self, Error> {
+        config.secret.allows(&config.address)?;
         let mut machine = Machine::new(config.settings(), ClusterId::random());
         // The failures that the journal tells of are counted too.
         machine.take_sightings(unix_time());
@@ -46,7 +45,7 @@ impl Scheduler {
         }
         let listener = Listener::bind(&config.address).await?;
         let inproc = Listener::bind(&Address::fresh_inproc()).await?;
-        let (address, inproc_address) = (dialable(listener.address())?, inproc.address().clone());
+        let (address, inproc_address) = (listener.address().dialable()?, inproc.address().clone());
 
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
         let stop_on_drop = stop.clone().drop_guard();
@@ -97,6 +96,11 @@ impl Scheduler {
         &self.inproc_address
     }
 
+    /// The best address for workers and clients in the same process.
+    pub fn local_address(&self) -> &Address {
+        if self.address.excludes_short_cuts() { &self.address } else { &self.inproc_address }
+    }
+
     /// The dashboard's URL, with its token.
     pub fn dashboard_link(&self) -> Option<&str> {
         self.dashboard_link.as_deref()
@@ -114,18 +118,4 @@ impl Scheduler {
         let tasks = self.tasks.clone();
         async move { tasks.wait().await }
     }
-}
-
-/// The address to give others for a listener, which may be on every interface.
-pub(crate) fn dialable(bound: &Address) -> Result<Address, Error> {
-    let Address::Tcp { host, port } = bound else { return Ok(bound.clone()) };
-    let Some(any) = host.parse::<IpAddr>().ok().filter(IpAddr::is_unspecified) else {
-        return Ok(bound.clone());
-    };
-    let interfaces = if_addrs::get_if_addrs()?;
-    let usable = interfaces
-        .iter()
-        .filter(|interface| interface.ip().is_ipv4() == any.is_ipv4() && !interface.is_link_local());
-    let best = usable.min_by_key(|interface| interface.is_loopback());
-    Ok(best.map_or(bound.clone(), |interface| Address::tcp(interface.ip().to_string(), *port)))
 }

@@ -10,7 +10,7 @@ use std::{
 
 use clap::Parser;
 use tracing_subscriber::EnvFilter;
-use whimbrel_protocol::Address;
+use whimbrel_protocol::{Address, TlsFlags};
 
 use crate::{
     Builder, Error, Registry, Worker, allocation, available_slots, parse_memory_limit,
@@ -65,7 +65,7 @@ pub struct Args {
     /// The network interface to listen on, such as eth0 or ib0
     #[arg(long, value_name = "NAME")]
     interface: Option<String>,
-    /// The transport to listen on: tcp or unix [default: the scheduler's]
+    /// The transport to listen on: tcp, tls, ucx or unix [default: the scheduler's]
     #[arg(long, value_name = "NAME")]
     protocol: Option<String>,
     /// The port to listen on, or a range such as 9000:9100 [default: any free one]
@@ -86,6 +86,8 @@ pub struct Args {
     /// Workers never have a dashboard of their own
     #[arg(long, hide = true)]
     no_dashboard: bool,
+    #[command(flatten)]
+    tls: TlsFlags,
     #[command(flatten)]
     unsupported: Unsupported,
 }
@@ -110,7 +112,7 @@ macro_rules! unsupported {
 
 // The other flags of `dask worker`, which are refused by name.
 unsupported! {
-    values: tls_ca_file tls_cert tls_key scheduler_sni nanny_port dashboard_address
+    values: scheduler_sni nanny_port dashboard_address
         worker_class preload preload_nanny;
     switches: dashboard no_nanny lifetime_restart;
 }
@@ -155,7 +157,8 @@ impl Args {
     }
 
     fn serve(&self, registry: Registry, default_python: Option<PathBuf>) -> Result<(), Error> {
-        let builders = self.builders(registry, default_python)?;
+        let (builders, secret) = (self.builders(registry, default_python)?, self.tls.secret()?);
+        let builders: Vec<_> = builders.into_iter().map(|builder| builder.secret(secret.clone())).collect();
         let runtime = match builders.len() {
             1 => &mut tokio::runtime::Builder::new_current_thread(),
             count => &mut threads(count.min(available_slots() as usize)),
@@ -223,7 +226,7 @@ impl Args {
         let address = self.scheduler.clone().or_else(|| std::env::var("WHIMBREL_SCHEDULER").ok());
         match (&self.scheduler_file, address) {
             (Some(file), _) => Ok(Worker::builder_from_file(file)),
-            (None, Some(address)) => Ok(Worker::builder(address)),
+            (None, Some(address)) => Ok(Worker::builder(self.tls.complete(&address))),
             (None, None) => wrong(
                 "no scheduler is named; give its address, such as tcp://127.0.0.1:8786, or --scheduler-file",
             ),
@@ -261,8 +264,13 @@ impl Args {
         if let Some(address) = &self.contact_address {
             builder = builder.contact_address(address.clone());
         }
-        if let Some(host) = &self.host {
-            builder = builder.host(host.trim_start_matches("tcp://"));
+        let mut protocol = self.protocol.as_deref().map(|protocol| protocol.trim_end_matches("://"));
+        if let Some(given) = &self.host {
+            let (scheme, host) = given.split_once("://").map_or((None, &**given), |(a, b)| (Some(a), b));
+            if scheme.is_some_and(|scheme| *protocol.get_or_insert(scheme) != scheme) {
+                return wrong("--host and --protocol name different protocols");
+            }
+            builder = builder.host(host);
         }
         if let Some(interface) = &self.interface {
             builder = builder.host(interface_host(interface)?);
@@ -270,13 +278,13 @@ impl Args {
         if let Some(ports) = &self.worker_port {
             builder = builder.ports(ports.clone());
         }
-        match self.protocol.as_deref().map(|protocol| protocol.trim_end_matches("://")) {
-            Some("tcp") if self.worker_port.is_none() => Ok(builder.port(0)),
-            Some("tcp") | None => Ok(builder),
+        match protocol {
+            None => Ok(builder),
+            Some(scheme @ ("tcp" | "tls" | "ucx")) => Ok(builder.protocol(scheme)),
             Some("unix") => Ok(builder.listen_address(Address::Unix(PathBuf::new()))),
-            Some(other) => {
-                Err(Error::Setting(format!("--protocol {other} is not supported; tcp and unix are")))
-            }
+            Some(other) => Err(Error::Setting(format!(
+                "--protocol {other} is not supported; tcp, tls, ucx and unix are"
+            ))),
         }
     }
 }
@@ -366,7 +374,7 @@ mod tests {
         assert_eq!(refusal("--no-nanny"), "--no-nanny is not supported");
         assert!(refusal("--nworkers 0").contains("--nworkers"));
         assert!(refusal("--nworkers 3 --worker-port 9000:9001").contains("--worker-port"));
-        assert!(refusal("--protocol ucx").contains("ucx"));
+        assert!(refusal("--protocol ws").contains("ws"));
         assert!(refusal("--python /nowhere/python").contains("/nowhere/python"));
         assert!(refusal("--interface nothing0").contains("nothing0"));
     }

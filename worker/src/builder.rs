@@ -32,6 +32,7 @@ pub struct Builder {
     memory_limit_bytes: Option<Option<u64>>,
     resources: Vec<(String, f64)>,
     gpu_sharers: u32,
+    protocol: Option<String>,
     host: Option<String>,
     ports: Vec<u16>,
     listen_address: Option<Address>,
@@ -56,6 +57,7 @@ impl Builder {
             memory_limit_bytes: None,
             resources: Vec::new(),
             gpu_sharers: 1,
+            protocol: None,
             host: None,
             ports: Vec::new(),
             listen_address: None,
@@ -103,6 +105,11 @@ impl Builder {
     #[doc(hidden)]
     pub fn gpu_sharers(self, gpu_sharers: u32) -> Self {
         Self { gpu_sharers, ..self }
+    }
+
+    /// The transport to listen on: `tcp`, `tls` or `ucx`. The default is the scheduler's.
+    pub fn protocol(self, scheme: impl Into<String>) -> Self {
+        Self { protocol: Some(scheme.into()), ..self }
     }
 
     /// Where to listen. The default is the address from which the worker reaches its scheduler.
@@ -193,8 +200,12 @@ impl Builder {
         let gpus = self.take_gpus(&scheduler)?;
         let listener = self.listen(&link).await?;
         let address = self.contact_address.clone().unwrap_or_else(|| advertised(listener.address(), &link));
+        route.secret.allows(listener.address())?;
         // Without it, readers on this host get streams instead of descriptors.
-        let local_listener = Listener::bind(&Address::fresh_unix()).await.ok();
+        let local_listener = match address.excludes_short_cuts() || scheduler.excludes_short_cuts() {
+            true => None,
+            false => Listener::bind(&Address::fresh_unix()).await.ok(),
+        };
         let local = local_listener.as_ref().map(|listener| listener.address().clone());
 
         let slots = self.slots.unwrap_or_else(available_slots);
@@ -271,7 +282,7 @@ impl Builder {
             (Some(Address::Inproc(name)), _) if name.is_empty() => Some(Address::fresh_inproc()),
             (Some(Address::Unix(path)), _) if path.as_os_str().is_empty() => Some(Address::fresh_unix()),
             (Some(address), _) => Some(address.clone()),
-            _ if self.host.is_some() || !self.ports.is_empty() => None,
+            _ if self.protocol.is_some() || self.host.is_some() || !self.ports.is_empty() => None,
             (None, Address::Inproc(_)) => Some(Address::fresh_inproc()),
             (None, Address::Unix(_)) => Some(Address::fresh_unix()),
             (None, _) => None,
@@ -280,22 +291,26 @@ impl Builder {
             return Listener::bind(&address).await;
         }
         let host = self.host.as_deref().or(link.local.host()).unwrap_or("127.0.0.1");
+        let at = |port| match &self.protocol {
+            Some(scheme) => Address::with_port(scheme, host, port),
+            None => Ok(link.local.at(host, port)),
+        };
         let (last, earlier) = self.ports.split_last().unwrap_or((&0, &[]));
         for port in earlier {
-            match Listener::bind(&Address::tcp(host, *port)).await {
+            match Listener::bind(&at(*port)?).await {
                 Err(whimbrel_protocol::Error::AddressInUse(_)) => {}
                 bound => return bound,
             }
         }
-        Listener::bind(&Address::tcp(host, *last)).await
+        Listener::bind(&at(*last)?).await
     }
 }
 
 /// Nobody can dial a wildcard, so the address that reaches the scheduler stands in for one.
 fn advertised(listening: &Address, link: &Link) -> Address {
-    match listening {
-        Address::Tcp { host, port } if host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified()) => {
-            Address::tcp(link.local.host().map_or_else(hostname, String::from), *port)
+    match listening.host().zip(listening.port()) {
+        Some((host, port)) if host.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_unspecified()) => {
+            listening.at(link.local.host().map_or_else(hostname, String::from), port)
         }
         _ => listening.clone(),
     }

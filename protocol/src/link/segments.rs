@@ -3,7 +3,7 @@
 //! On `tcp://` the kernel is lent the sender's pages, and the one copy is into the receiver's. On `ucx://`
 //! UCX is given a mapping at each end.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use tokio::{io::Interest, net::TcpStream, task::yield_now};
 
@@ -21,16 +21,21 @@ impl Reader {
     /// Reads that many raw bytes to the start of `segment`, which has room for them. False if the
     /// transport or the segment has no such way, and then nothing was read.
     pub async fn try_read_into(&mut self, segment: &Segment, size_bytes: u64) -> Result<bool, Error> {
-        if matches!(self.source, Source::Other(_)) || !is_in_memory(segment.file()) {
+        if !is_in_memory(segment.file()) {
             return Ok(false);
         }
-        let buffered = self.buffer.split_to(self.buffer.len().min(size_bytes as usize));
-        segment.write_at(&buffered, 0)?;
-        let offset = buffered.len() as u64;
+        let mut store_buffered = || {
+            let buffered = self.buffer.split_to(self.buffer.len().min(size_bytes as usize));
+            segment.write_at(&buffered, 0).map(|()| buffered.len() as u64..size_bytes)
+        };
         match &mut self.source {
-            Source::Tcp(half) => splice(half.as_ref(), segment, offset, size_bytes, self.patience).await?,
-            Source::Ucx(half) => half.fill(segment, offset, size_bytes, self.patience).await?,
-            Source::Other(_) => unreachable!("it has no such way"),
+            Source::Other(_) => return Ok(false),
+            Source::Tcp(half) => {
+                // It takes two descriptors, which a full store may not have.
+                let Ok(splicer) = Splicer::new(STEP_BYTES as usize) else { return Ok(false) };
+                splice(&splicer, half.as_ref(), segment, store_buffered()?, self.patience).await?;
+            }
+            Source::Ucx(half) => half.fill(segment, store_buffered()?, self.patience).await?,
         }
         Ok(true)
     }
@@ -64,13 +69,12 @@ async fn lend(socket: &TcpStream, lease: &Lease, patience: Option<Duration>) -> 
 }
 
 async fn splice(
+    splicer: &Splicer,
     socket: &TcpStream,
     segment: &Segment,
-    mut offset: u64,
-    end: u64,
+    Range { start: mut offset, end }: Range<u64>,
     patience: Option<Duration>,
 ) -> Result<(), Error> {
-    let splicer = Splicer::new(STEP_BYTES as usize)?;
     while offset < end {
         let len = STEP_BYTES.min(end - offset) as usize;
         let moving = || splicer.copy(socket, segment.file(), offset, len);

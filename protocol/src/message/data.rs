@@ -10,6 +10,11 @@ use serde::{Deserialize, Serialize};
 use super::Failure;
 use crate::{Blob, ClusterId, TaskId, WorkerId};
 
+/// A stream of this size in an answer may be sent from the store's own pages, which the network reads for
+/// as long as it likes. So its reader says `()` once it has all of it, and the worker answers `()` to
+/// vouch that it kept the pages unchanged until then.
+pub const LENT_STREAM_BYTES: u64 = 4 << 20;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum DataRequest {
     /// Answered with `Identity`. It opens every link, since another worker may have the port by now.

@@ -19,7 +19,6 @@ use tokio::net::TcpListener;
 
 use crate::{
     Error,
-    server::dialable,
     watch::{Params, Refusal, Watch},
 };
 
@@ -47,7 +46,10 @@ impl Dashboard {
         let prefix: String = parts.flat_map(|part| ["/", part]).collect();
         let listener =
             TcpListener::bind(&full).await.map_err(|cause| Error::Dashboard { address: full, cause })?;
-        let place = dialable(&listener.local_addr()?.into())?.to_string().replacen("tcp", "http", 1);
+        let place = whimbrel_protocol::Address::from(listener.local_addr()?)
+            .dialable()?
+            .to_string()
+            .replacen("tcp", "http", 1);
         Ok(Self {
             listener: listener.into_std()?,
             link: format!("{place}{prefix}/?token={token}"),

@@ -62,7 +62,7 @@ async fn answer(link: Link, worker: WorkerId, access: Access, registry: &Registr
         let reply = match request {
             DataRequest::Identify => DataReply::Identity(worker),
             DataRequest::Get(cluster, tasks) => {
-                get(&mut writer, &access, cluster, tasks).await?;
+                get(&mut reader, &mut writer, &access, cluster, tasks).await?;
                 continue;
             }
             DataRequest::Put(cluster, values) => {
@@ -139,6 +139,7 @@ struct Frame {
 }
 
 async fn get(
+    reader: &mut Reader,
     writer: &mut Writer,
     access: &Access,
     cluster: ClusterId,
@@ -154,10 +155,10 @@ async fn get(
         };
         frame.values.push(value);
         if frame.is_full() {
-            std::mem::take(&mut frame).send(writer).await?;
+            std::mem::take(&mut frame).send(reader, writer).await?;
         }
     }
-    if frame.values.is_empty() { Ok(()) } else { frame.send(writer).await }
+    if frame.values.is_empty() { Ok(()) } else { frame.send(reader, writer).await }
 }
 
 impl Frame {
@@ -189,10 +190,10 @@ impl Frame {
             || self.descriptors.len() >= MAX_DESCRIPTORS
     }
 
-    async fn send(self, writer: &mut Writer) -> Result<(), Error> {
+    async fn send(self, reader: &mut Reader, writer: &mut Writer) -> Result<(), Error> {
         writer.send_with_descriptors(&DataReply::Values(self.values), self.descriptors).await?;
         match self.stream {
-            Some(lease) => transfer::send_stream(writer, lease).await,
+            Some(lease) => transfer::send_stream(reader, writer, lease).await,
             None => Ok(()),
         }
     }

@@ -4,7 +4,7 @@ use std::{os::unix::fs::FileExt, sync::Arc, time::Duration};
 
 use whimbrel_protocol::{
     Dialer, Error, Lease, Reader, TaskId, Writer,
-    message::{Body, Contact, Failure, Fetched},
+    message::{Body, Contact, Failure, Fetched, LENT_STREAM_BYTES},
 };
 
 use super::{Access, Command};
@@ -24,6 +24,11 @@ pub(super) async fn fetch(access: Access, dialer: Dialer, id: FetchId, peer: Con
         let mut answers = dialer.dial(&peer).await?.fetch(&tasks).await?;
         for &task in &tasks {
             let received = match answers.next().await? {
+                Some(Fetched::Value(body @ Body::Stream { size_bytes })) => {
+                    let received = receive(&access.store, answers.reader(), body).await?;
+                    answers.confirm(size_bytes).await?;
+                    received
+                }
                 Some(Fetched::Value(body)) => receive(&access.store, answers.reader(), body).await?,
                 Some(Fetched::Failed(failure)) => Err(failure),
                 Some(Fetched::Absent) | None => continue,
@@ -70,6 +75,11 @@ async fn receive_stream(
     size_bytes: u64,
 ) -> Result<Result<Form, Arc<Failure>>, Error> {
     let mut room = store.room(size_bytes).await.map(Arc::new);
+    if let Ok(target) = &room
+        && reader.try_read_into(target.segment(), size_bytes).await?
+    {
+        return Ok(room.map(Form::Room));
+    }
     let (mut arrived, mut spare) = (Vec::new(), Vec::new());
     let mut stored_bytes = 0;
     while stored_bytes < size_bytes {
@@ -87,7 +97,22 @@ async fn receive_stream(
     Ok(room.map(Form::Room))
 }
 
-pub(super) async fn send_stream(writer: &mut Writer, lease: Arc<Lease>) -> Result<(), Error> {
+pub(super) async fn send_stream(
+    reader: &mut Reader,
+    writer: &mut Writer,
+    lease: Arc<Lease>,
+) -> Result<(), Error> {
+    if lease.size_bytes() < LENT_STREAM_BYTES {
+        return copy_stream(writer, &lease).await;
+    }
+    if !writer.try_lend(&lease).await? {
+        copy_stream(writer, &lease).await?;
+    }
+    reader.recv::<()>().await?;
+    writer.send(&()).await
+}
+
+async fn copy_stream(writer: &mut Writer, lease: &Arc<Lease>) -> Result<(), Error> {
     let (mut loaded, mut spare) = (Vec::new(), Vec::new());
     let mut sent_bytes = 0;
     while sent_bytes < lease.size_bytes() {

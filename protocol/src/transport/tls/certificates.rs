@@ -191,22 +191,26 @@ pub struct TlsFlags {
     /// The certificate's key [default: in the certificate's file]
     #[arg(long, value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
+    /// Stands for Dask's setting of that name
+    #[arg(long, hide = true)]
+    require_encryption: bool,
 }
 
 impl TlsFlags {
     /// [`Secret::load`], with the certificates if the flags name any. Those demand encryption.
     pub fn secret(&self) -> Result<Secret, Error> {
-        let (Some(authorities), Some(chain)) = (&self.tls_ca_file, &self.tls_cert) else {
-            return Secret::load();
-        };
-        let key = self.tls_key.as_deref().map(Pem::read).transpose()?;
-        let certificates = Certificates::new(Pem::read(authorities)?, Pem::read(chain)?, key)?;
-        Ok(Secret::load()?.with_certificates(certificates).requiring_encryption())
+        let mut secret = Secret::load()?;
+        if let (Some(authorities), Some(chain)) = (&self.tls_ca_file, &self.tls_cert) {
+            let key = self.tls_key.as_deref().map(Pem::read).transpose()?;
+            secret =
+                secret.with_certificates(Certificates::new(Pem::read(authorities)?, Pem::read(chain)?, key)?);
+        }
+        Ok(if self.default_scheme() == "tls" { secret.requiring_encryption() } else { secret })
     }
 
     /// The scheme of an address that names none.
     pub fn default_scheme(&self) -> &'static str {
-        if self.tls_cert.is_some() { "tls" } else { "tcp" }
+        if self.tls_cert.is_some() || self.require_encryption { "tls" } else { "tcp" }
     }
 
     /// The address, with the default scheme if it has none.

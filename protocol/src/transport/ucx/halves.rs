@@ -5,6 +5,7 @@ use std::{
     future::poll_fn,
     io,
     net::TcpStream,
+    ops::Range,
     pin::Pin,
     sync::{
         Arc,
@@ -117,12 +118,11 @@ impl Receiving {
         }
     }
 
-    /// Has UCX put the stream's next bytes straight into the segment, from `offset` up to `end`.
+    /// Has UCX put the stream's next bytes straight into that part of the segment.
     pub(crate) async fn fill(
         &mut self,
         segment: &Segment,
-        mut offset: u64,
-        end: u64,
+        Range { start: mut offset, end }: Range<u64>,
         patience: Option<Duration>,
     ) -> Result<(), Error> {
         // UCX may write on after this was given up, so until it is done the segment must not be reused.
