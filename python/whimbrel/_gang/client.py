@@ -69,7 +69,9 @@ def _arguments(args: tuple[Any, ...], size: int | None, per_rank: Any) -> list[t
             raise TypeError("gang needs to know how many ranks to start\nhint: pass size=, or per_rank=")
         return [args] * size
     if not isinstance(per_rank, Iterable) or isinstance(per_rank, str | bytes | Mapping | Set):
-        raise TypeError(f"per_rank= must list one argument for each rank, and cannot be a {type(per_rank).__name__}")
+        raise TypeError(
+            f"per_rank= must list one argument for each rank, and cannot be a {type(per_rank).__name__}"
+        )
     ranks = [(*args, own) for own in islice(per_rank, _core.MAX_GANG_SIZE + 1)]
     if size not in (None, len(ranks)):
         raise ValueError(f"per_rank= has {len(ranks)} items for a gang of size={size}")
