@@ -55,6 +55,7 @@ if TYPE_CHECKING:
     from whimbrel._future import Future as Future
     from whimbrel._future import futures_of as futures_of
     from whimbrel._gang.communicator import Communicator as Communicator
+    from whimbrel._jobs.job import Job as Job
     from whimbrel._plugins import Environ as Environ
     from whimbrel._plugins import SchedulerPlugin as SchedulerPlugin
     from whimbrel._plugins import UploadDirectory as UploadDirectory
@@ -68,6 +69,7 @@ if TYPE_CHECKING:
 _MODULES = {
     "Client": "_client",
     "Future": "_future",
+    "Job": "_jobs.job",
     "futures_of": "_future",
     "wait": "_waiting",
     "as_completed": "_waiting",

@@ -8,6 +8,7 @@ pub(crate) mod errors;
 mod future;
 mod gang;
 mod gather;
+mod job;
 pub(crate) mod key;
 mod operation;
 mod options;
@@ -25,12 +26,14 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Future>()?;
     module.add_class::<Operation>()?;
     module.add_class::<Options>()?;
+    module.add_class::<job::JobHandle>()?;
     module.add_class::<query::WorkerContact>()?;
     module.add_class::<submit::Native>()?;
     module.add_class::<watcher::Watcher>()?;
     module.add("MAX_GANG_SIZE", whimbrel_protocol::message::MAX_GANG_SIZE)?;
     module.add_function(wrap_pyfunction!(gang::submit_gang, module)?)?;
     module.add_function(wrap_pyfunction!(gather::ended, module)?)?;
+    module.add_function(wrap_pyfunction!(job::find_causes, module)?)?;
     module.add_function(wrap_pyfunction!(operation::pause, module)?)?;
     module.add_function(wrap_pyfunction!(options::parse_duration, module)?)?;
     module.add_function(wrap_pyfunction!(options::parse_size, module)?)

@@ -25,7 +25,7 @@ const MAX_CHUNK_BYTES: usize = 1 << 20;
 
 /// A Rust function that workers have registered under `name`, for `submit` and `map`.
 #[pyclass(frozen, name = "native", module = "whimbrel")]
-pub(super) struct Native(Arc<Function>);
+pub(super) struct Native(pub(super) Arc<Function>);
 
 #[pymethods]
 impl Native {

@@ -7,7 +7,7 @@ use pyo3::{
     prelude::*,
 };
 use smallvec::SmallVec;
-use whimbrel_protocol::message::Failure;
+use whimbrel_protocol::{brief, message::Failure};
 use whimbrel_worker::{
     executor::SHARED_VALUE_BYTES,
     process::{Definition, Given, Product, Started, Written},
@@ -31,13 +31,14 @@ pub(super) struct Returned<'py> {
 
 /// Calls the job's function. `start` leaves out the loading of that, since its imports say nothing of
 /// the next task. The inputs are let go on return, so that their segments can be reused once the job
-/// is reported.
+/// is reported. If it raises, `shown` is its arguments as text.
 pub(super) fn call<'py>(
     py: Python<'py>,
     link: &Link,
     job: &Started<Held>,
     inputs: impl IntoIterator<Item = Given<Held>>,
     start: &mut Option<Instant>,
+    shown: &mut String,
 ) -> PyResult<Object<'py>> {
     let (definition, version) = (&*job.definition, codec::code_version());
     let kept = definition.loaded.lock().as_ref().filter(|(then, _)| *then == version).map(|(_, f)| f.get(py));
@@ -59,10 +60,17 @@ pub(super) fn call<'py>(
         }
     };
     let (args, kwargs) = codec::decode_arguments(py, &job.arguments, &objects)?;
-    match &link.endpoint.identity.rank {
+    let value = match &link.endpoint.identity.rank {
         Some(spec) => gang::rank::call(spec, &function, args),
         None => function.call(args, kwargs.as_ref()),
-    }
+    };
+    value.inspect_err(|_| *shown = describe(py, &job.arguments, &objects).unwrap_or_default())
+}
+
+/// The arguments are decoded anew, since the function may have changed those that it was given.
+fn describe<'py>(py: Python<'py>, arguments: &[u8], inputs: &[Object<'py>]) -> PyResult<String> {
+    let call = codec::decode_arguments(py, arguments, inputs)?;
+    Ok(brief::shorten(py.import("whimbrel._codec.brief")?.call_method1("brief_call", call)?.extract()?))
 }
 
 fn load<'py>(

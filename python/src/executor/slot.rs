@@ -91,8 +91,8 @@ impl<'py> Slot<'_, 'py> {
         // The interpreter lock has been held since the claim, so no interrupt can have missed the job.
         current.target.arm(py, ticket);
         current.job.replace(Some(job));
-        let mut start = None;
-        let returned = catch_unwind(AssertUnwindSafe(|| self.attempt(inputs, &mut start)))
+        let (mut start, mut arguments) = (None, String::new());
+        let returned = catch_unwind(AssertUnwindSafe(|| self.attempt(inputs, &mut start, &mut arguments)))
             .unwrap_or_else(|_| Err(PyRuntimeError::new_err("Whimbrel's extension panicked in this task")));
         current.target.disarm(py);
         current.job.take();
@@ -113,7 +113,11 @@ impl<'py> Slot<'_, 'py> {
         if seceded {
             link.spare_threads.fetch_add(1, Relaxed);
         }
-        link.endpoint.end(ticket, seceded, outcome, start.map(|start| start.elapsed()).unwrap_or_default());
+        let duration = start.map(|start| start.elapsed()).unwrap_or_default();
+        let duration_us = Some(duration.as_micros() as u64);
+        let outcome = outcome
+            .map_err(|failure| Failure { arguments, duration_us, ..Arc::unwrap_or_clone(failure) }.into());
+        link.endpoint.end(ticket, seceded, outcome, duration);
         // Freeing a large value takes a while, for which nobody should wait.
         drop(value);
     }
@@ -122,10 +126,11 @@ impl<'py> Slot<'_, 'py> {
         &self,
         inputs: impl IntoIterator<Item = Given<Held>>,
         start: &mut Option<Instant>,
+        shown: &mut String,
     ) -> PyResult<Returned<'py>> {
         let job = self.current.job.borrow();
         let job = job.as_ref().expect("the job was just put there");
-        let value = job::call(self.py, self.link, job, inputs, start);
+        let value = job::call(self.py, self.link, job, inputs, start, shown);
         if !self.link.origin.is_here() {
             self.end_forked_child(value.err());
         }

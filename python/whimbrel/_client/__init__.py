@@ -3,6 +3,7 @@
 from whimbrel._client.collections import Collections
 from whimbrel._client.data import Data
 from whimbrel._client.extending import Extending
+from whimbrel._client.jobs import Reviewing
 from whimbrel._client.lifecycle import Lifecycle
 from whimbrel._client.queries import Queries
 from whimbrel._client.tasks import Submitting, Tasks
@@ -17,6 +18,7 @@ class Client(
     Collections,
     Submitting,
     Tasks,
+    Reviewing,
     Data,
     Observing,
     Extending,

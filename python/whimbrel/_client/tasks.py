@@ -106,6 +106,36 @@ class Submitting(Ganging):
             func, iterables, kwargs, key or None, options, pure and not actor, batch_rows
         )
 
+    def job(
+        self,
+        name: str,
+        fn: Callable[..., Any],
+        rows: Iterable[Any],
+        *,
+        retries: int = 0,
+        max_fails: int | None = None,
+        workers: Workers = None,
+        resources: Mapping[str, float] | None = None,
+        priority: int = 0,
+        allow_other_workers: bool = False,
+    ) -> Any:
+        """Runs ``fn(row)`` for each row, as a named ``Job`` that outlives this client.
+
+        The scheduler saves each result. Calling it again runs only the rows that have none, and
+        raises if ``fn`` is not the job's function. Once more than ``max_fails`` rows have failed, the
+        rest are cancelled. The other arguments are those of ``submit``.
+
+        >>> job = client.job("lengths", len, ["a", "bb", 3])
+        >>> job.wait()["failed"]
+        1
+        >>> client.gather(job.retry(fn=lambda row: len(str(row))).futures)
+        [1, 2, 1]
+        """
+        from whimbrel._jobs.job import start
+
+        options = self._task_options(workers, resources, retries, priority, allow_other_workers, False)
+        return start(self._connection.client, name, fn, rows, options, max_fails)
+
     def options(
         self,
         *,

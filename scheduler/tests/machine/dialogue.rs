@@ -20,6 +20,23 @@ pub(crate) fn worker_id(worker: u64) -> WorkerId {
     WorkerId(uuid::Uuid::from_u64_pair(0, worker))
 }
 
+pub(crate) fn worker_hello(worker: u64, slots: u32, resources: &[(&str, f64)]) -> WorkerHello {
+    let spec = WorkerSpec {
+        contact: Contact { id: worker_id(worker), address: Address::tcp("host", worker as u16), local: None },
+        name: format!("w{worker}"),
+        hostname: "host".into(),
+        pid: 0,
+        slots,
+        memory_limit_bytes: Some(1 << 30),
+        resources: resources.iter().map(|(name, amount)| (name.to_string(), *amount)).collect(),
+        runs_python: true,
+        native_functions: Vec::new(),
+        local_directory: String::new(),
+        time_left: None,
+    };
+    WorkerHello { spec, resumes: None, inventory: Inventory::default() }
+}
+
 impl Dialogue {
     /// With one worker for each count of slots, numbered from 0.
     pub(crate) fn new(slots: &[u32]) -> Self {
@@ -34,27 +51,7 @@ impl Dialogue {
     }
 
     pub(crate) fn join(&mut self, worker: u64, slots: u32, resources: &[(&str, f64)]) {
-        let spec = WorkerSpec {
-            contact: Contact {
-                id: worker_id(worker),
-                address: Address::tcp("host", worker as u16),
-                local: None,
-            },
-            name: format!("w{worker}"),
-            hostname: "host".into(),
-            pid: 0,
-            slots,
-            memory_limit_bytes: Some(1 << 30),
-            resources: resources.iter().map(|(name, amount)| (name.to_string(), *amount)).collect(),
-            runs_python: true,
-            native_functions: Vec::new(),
-            local_directory: String::new(),
-            time_left: None,
-        };
-        self.event(Event::WorkerOpened(
-            LinkId(worker),
-            WorkerHello { spec, resumes: None, inventory: Inventory::default() }.into(),
-        ));
+        self.event(Event::WorkerOpened(LinkId(worker), worker_hello(worker, slots, resources).into()));
     }
 
     pub(crate) fn event(&mut self, event: Event) {

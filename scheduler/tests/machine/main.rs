@@ -2,5 +2,7 @@
 
 mod dialogue;
 mod faults;
+mod job_world;
+mod jobs;
 mod placement;
 mod why;

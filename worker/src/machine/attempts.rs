@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 use whimbrel_protocol::{
-    Attempt, Blob, KeySpec, TaskId,
+    Attempt, Blob, KeySpec, TaskId, brief,
     message::{
         Assignment, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence, Rank,
         ResultInfo, Runtime, Source,
@@ -300,7 +300,7 @@ impl Machine {
     }
 
     /// Removes an attempt and reports its end. Its consumers are the caller's concern.
-    pub(super) fn close(&mut self, task: TaskId, outcome: Outcome, out: &mut Out) {
+    pub(super) fn close(&mut self, task: TaskId, mut outcome: Outcome, out: &mut Out) {
         self.land(task);
         let Some(record) = self.attempts.remove(&task) else { return };
         match record.stage {
@@ -317,6 +317,13 @@ impl Machine {
         }
         if record.rank.is_some() && !matches!(outcome, Outcome::Finished { .. }) {
             self.ranks.remove(&task);
+        }
+        // An executor that could has said it better.
+        if let Outcome::Failed(failure) | Outcome::Crashed { failure, .. } = &mut outcome
+            && failure.arguments.is_empty()
+            && !record.arguments.is_empty()
+        {
+            Arc::make_mut(failure).arguments = brief::describe(&record.arguments);
         }
         self.functions.release(&record.function, out);
         self.report_end(task, record.attempt, outcome, out);

@@ -223,7 +223,10 @@ impl Shared {
         let (ticket, began) = (job.ticket, Instant::now());
         match self.compute(&job).and_then(|bytes| self.place(bytes)) {
             Ok(value) => Event::Finished { ticket, output: Output::Value(value), duration: began.elapsed() },
-            Err(failure) => Event::Failed { ticket, failure },
+            Err(mut failure) => {
+                Arc::make_mut(&mut failure).duration_us = Some(began.elapsed().as_micros() as u64);
+                Event::Failed { ticket, failure }
+            }
         }
     }
 

@@ -1,0 +1,1 @@
+"""Jobs, which are named maps that outlive their clients, and failures grouped by their cause."""
