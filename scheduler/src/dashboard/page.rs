@@ -8,8 +8,19 @@ macro_rules! files {
 
 const INDEX: &str = include_str!("page/index.html");
 /// All that `index.html` links to.
-const FILES: &[(&str, &str)] =
-    &files!["style.css", "dom.js", "api.js", "stream.js", "flame.js", "overview.js", "details.js", "app.js"];
+const FILES: &[(&str, &str)] = &files![
+    "style.css",
+    "dom.js",
+    "api.js",
+    "tables.js",
+    "stream.js",
+    "flame.js",
+    "graph.js",
+    "overview.js",
+    "details.js",
+    "lists.js",
+    "app.js"
+];
 
 /// A report runs only what it holds, and reaches nothing.
 const STANDALONE_POLICY: &str = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; \

@@ -209,6 +209,7 @@ impl View<'_> {
             "results": worker.replicas,
             "finished": worker.finished,
             "received_bytes": past.map_or(0, |past| past.received_bytes),
+            "seconds_left": worker.time_left.map(|left| left.as_secs_f64()),
             "silent_seconds": worker.silent_for.as_secs_f64(),
         })
     }

@@ -13,6 +13,7 @@ mod trace;
 
 use std::time::{Duration, SystemTime};
 
+use axum::http::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, MutexGuard};
 
@@ -109,6 +110,10 @@ impl Watch {
         let answer = match path {
             "mark" => self.view().await?.mark(),
             "attempts" => self.view().await?.attempts(&params)?,
+            "story" => match self.task(params.key()?).await {
+                Err(Refusal(StatusCode::NOT_FOUND, _)) => json!([]),
+                task => task?["history"].take(),
+            },
             "report" => return Ok(report::page(&self.record(params.window()?.since_us).await?)),
             "perfetto" => return Ok(report::perfetto(&self.view().await?.stream(&params.window()?.whole()))),
             _ => self.get(path, &params).await?,

@@ -71,6 +71,9 @@ impl View<'_> {
                 bar.error
             ])
         };
-        Ok(recent.iter().skip(params.offset.saturating_sub(gone)).filter(wanted).map(row).collect())
+        let mut answer = json!({ "missed": gone.saturating_sub(params.offset) });
+        answer["attempts"] =
+            recent.iter().skip(params.offset.saturating_sub(gone)).filter(wanted).map(row).collect();
+        Ok(answer)
     }
 }

@@ -43,6 +43,7 @@ pub struct WorkerSurvey {
     pub replicas: usize,
     pub finished: u64,
     pub silent_for: Duration,
+    pub time_left: Option<Duration>,
 }
 
 pub struct FunctionSurvey {
@@ -121,6 +122,7 @@ impl Machine {
             attempts: worker.runs.len(),
             replicas: worker.replicas.len(),
             finished: worker.finished,
+            time_left: worker.spec.time_left,
             silent_for: self.now.saturating_sub(worker.last_heard),
         }
     }
