@@ -61,6 +61,7 @@ if TYPE_CHECKING:
     from whimbrel._plugins import UploadDirectory as UploadDirectory
     from whimbrel._plugins import UploadFile as UploadFile
     from whimbrel._plugins import WorkerPlugin as WorkerPlugin
+    from whimbrel._progress import progress as progress
     from whimbrel._waiting import as_completed as as_completed
     from whimbrel._waiting import fire_and_forget as fire_and_forget
     from whimbrel._waiting import wait as wait
@@ -72,6 +73,7 @@ _MODULES = {
     "Job": "_jobs.job",
     "futures_of": "_future",
     "wait": "_waiting",
+    "progress": "_progress",
     "as_completed": "_waiting",
     "fire_and_forget": "_waiting",
     "native": "_core",
@@ -139,7 +141,6 @@ _MODULES |= dict.fromkeys(
         "get_task_metadata",
         "get_task_stream",
         "performance_report",
-        "progress",
         "rpc",
         "span",
     ),

@@ -137,15 +137,24 @@ class Future(_core.Future, Generic[T]):
         self._track()
         super().__setattr__(name, value)
 
-    def __repr__(self) -> str:
+    def _known_type(self) -> str | None:
+        """The name of the result's type, if that takes no fetch."""
         kind = self._type
         if kind is None and self._is_at_hand():
             with contextlib.suppress(Exception):
                 kind = self.type
         if kind is None or self.status != "finished":
-            return f"<Future: {self.status}, key: {self.key}>"
-        name = f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
-        return f"<Future: {self.status}, type: {name}, key: {self.key}>"
+            return None
+        return f"{kind.__module__}.{kind.__qualname__}".removeprefix("builtins.")
+
+    def __repr__(self) -> str:
+        kind = f" type: {name}," if (name := self._known_type()) else ""
+        return f"<Future: {self.status},{kind} key: {self.key}>"
+
+    def _repr_html_(self) -> str:
+        from whimbrel._html import future_view
+
+        return future_view(self)
 
     # Dask knows a future as an instance of its TaskRef. That cannot be a base class, since Dask is
     # optional and its layout differs from ours, but `isinstance` also believes `__class__`.

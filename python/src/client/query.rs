@@ -69,5 +69,7 @@ fn task(py: Python<'_>, info: TaskInfo) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("status", info.status.as_str())?;
     fields.set_item("workers", info.workers)?;
     fields.set_item("size_bytes", info.size_bytes)?;
+    fields
+        .set_item("inputs", info.inputs.iter().map(|key| from_key(py, key)).collect::<PyResult<Vec<_>>>()?)?;
     Ok(fields)
 }

@@ -105,6 +105,15 @@ class Queries(Lifecycle):
             return f"<{name}: {self._address!r} {totals}, memory={info['total_memory'] / 2**30:.2f} GiB>"
         return f"<{name}: scheduler={self._address!r}>"
 
+    def _repr_html_(self) -> str | None:
+        from whimbrel._html import cluster_view
+
+        # With None, a notebook shows the plain `repr`.
+        with contextlib.suppress(Exception):
+            info = run_blocking(self._identity(-1), _REPR_PATIENCE_S)
+            return cluster_view(type(self).__name__, info, self._connection.dashboard_link)
+        return None
+
     def _workers(self, workers: Workers = None) -> Steps[list[_WorkerInfo]]:
         """Those that have one of these addresses, names or hosts; for None, all."""
         infos: list[_WorkerInfo] = yield self._connection.workers(0)

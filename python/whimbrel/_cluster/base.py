@@ -36,6 +36,10 @@ class Cluster(Service[Handle]):
         raise NotImplementedError
 
     @property
+    def dashboard_link(self) -> str:
+        raise NotImplementedError
+
+    @property
     def _local_address(self) -> str:
         return self.scheduler_address
 
@@ -155,3 +159,10 @@ class Cluster(Service[Handle]):
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _repr_html_(self) -> str | None:
+        from whimbrel._html import cluster_view
+
+        if self._started is None or self._is_closed:
+            return None
+        return cluster_view(f"{type(self).__name__} {self.name}", self.scheduler_info, self.dashboard_link)

@@ -21,7 +21,6 @@ NAMES = {
     "get_task_metadata": _WHY,
     "get_task_stream": _WHY,
     "performance_report": _WHY,
-    "progress": "count the futures that as_completed yields",
     "rpc": _WIRE,
     "span": _WHY,
 }
