@@ -1,0 +1,199 @@
+//! The service in each worker: it maps the parts that it is told to, and answers their readers.
+
+use std::{collections::VecDeque, future::pending, path::PathBuf, sync::Arc, thread};
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use tokio::{runtime::Handle, sync::oneshot, task::spawn_blocking};
+use tokio_util::sync::CancellationToken;
+use uuid::Uuid;
+use whimbrel_protocol::{Error as LinkError, Link, WorkerId, Writer};
+use whimbrel_worker::Registry;
+
+use super::wire::{
+    CLIENT_PATIENCE, PIECE_BYTES, PartId, Presence, Purpose, Refusal, Request, SERVICE, from_blob, pulse,
+};
+use crate::{
+    Book, Error,
+    folder::{Folder, Manifest, PartFiles},
+    sampling::copy_rows,
+};
+
+/// So many closed graphs are remembered, so that a late reader is told at once.
+const CLOSED_SESSIONS: usize = 1024;
+
+/// Lets the workers that offer `registry` serve graphs. Those of the `whimbrel` command and of Python do.
+#[must_use]
+pub fn register(registry: Registry) -> Registry {
+    let server = Arc::new(Server::default());
+    registry.service(SERVICE, move |worker, link| server.clone().answer(worker, link))
+}
+
+/// The workers of one process may share it.
+#[derive(Default)]
+struct Server {
+    parts: Mutex<FxHashMap<(WorkerId, PartId), Arc<Held>>>,
+    closed: Mutex<VecDeque<Uuid>>,
+}
+
+struct Held {
+    files: PartFiles,
+    folder: PathBuf,
+    fingerprint: String,
+    ended: CancellationToken,
+    /// Dropped last, when the files are no longer mapped.
+    _freed: oneshot::Sender<()>,
+}
+
+/// Takes a part out of service when it is dropped.
+struct Tenancy<'a>(&'a Server, Arc<Held>);
+
+impl Drop for Tenancy<'_> {
+    fn drop(&mut self) {
+        // Not by its key: a client whose link broke may have had the part opened here again.
+        self.0.parts.lock().retain(|_, part| !Arc::ptr_eq(part, &self.1));
+        self.1.ended.cancel();
+    }
+}
+
+impl Server {
+    async fn answer(self: Arc<Self>, worker: WorkerId, mut link: Link) -> Result<(), LinkError> {
+        match link.reader.recv().await? {
+            Purpose::Hold { id, folder, fingerprint } => {
+                self.hold(link, (worker, id), folder, fingerprint).await
+            }
+            Purpose::Watch(id) => {
+                let ended = self.find(&mut link, worker, id).await?.map(|held| held.ended.clone());
+                let Some(ended) = ended else { return Ok(()) };
+                ended
+                    .run_until_cancelled(pulse(&mut link, CLIENT_PATIENCE, pending()))
+                    .await
+                    .unwrap_or(Ok(()))
+            }
+            Purpose::Read(id) => match self.find(&mut link, worker, id).await? {
+                Some(held) => read_on_a_thread(link, held).await,
+                None => Ok(()),
+            },
+        }
+    }
+
+    async fn hold(
+        &self,
+        mut link: Link,
+        key: (WorkerId, PartId),
+        folder: PathBuf,
+        fingerprint: Option<String>,
+    ) -> Result<(), LinkError> {
+        let (_freed, freed) = oneshot::channel();
+        let open = move || {
+            let opened = match fingerprint {
+                Some(fingerprint) => Folder::open_copy(&folder, &fingerprint)?,
+                None => Folder::open(&folder)?,
+            };
+            let (files, fingerprint) =
+                (PartFiles::open(&opened, key.1.part)?, opened.manifest.fingerprint.clone());
+            Ok((
+                Held { files, folder, fingerprint, ended: CancellationToken::new(), _freed },
+                opened.manifest,
+            ))
+        };
+        let opened: Result<_, Error> = spawn_blocking(open).await.map_err(|_| LinkError::Closed)?;
+        let (held, manifest) = match opened {
+            Ok((held, manifest)) => (Arc::new(held), manifest),
+            Err(error) => return link.writer.send(&Err::<Manifest, Refusal>(error.into())).await,
+        };
+        self.parts.lock().insert(key, held.clone());
+        let tenancy = Tenancy(self, held);
+        link.writer.send(&Ok::<_, Refusal>(manifest)).await?;
+        pulse(&mut link, CLIENT_PATIENCE, pending()).await?;
+
+        self.remember_closed(key.1.session);
+        drop(tenancy);
+        // The end of the link tells the client that all is freed.
+        let _ = freed.await;
+        Ok(())
+    }
+
+    fn remember_closed(&self, session: Uuid) {
+        let mut closed = self.closed.lock();
+        closed.truncate(CLOSED_SESSIONS - 1);
+        closed.push_front(session);
+    }
+
+    /// Tells the other end whether the part is here.
+    async fn find(
+        &self,
+        link: &mut Link,
+        worker: WorkerId,
+        id: PartId,
+    ) -> Result<Option<Arc<Held>>, LinkError> {
+        let held = self.parts.lock().get(&(worker, id)).cloned();
+        let presence = match held {
+            Some(_) => Presence::Here,
+            None if self.closed.lock().contains(&id.session) => Presence::Closed,
+            None => Presence::Absent,
+        };
+        link.writer.send(&presence).await.map(|()| held)
+    }
+}
+
+/// Reading a mapped file may wait for the disk, which the worker's runtime must not. On one thread,
+/// rows also go from the file to the socket while they are in the cache.
+async fn read_on_a_thread(mut link: Link, held: Arc<Held>) -> Result<(), LinkError> {
+    let (runtime, stop, (done, outcome)) = (Handle::current(), held.ended.child_token(), oneshot::channel());
+    let _stop = stop.clone().drop_guard();
+    link.reader.set_patience(None);
+    link.writer.set_patience(None);
+    thread::Builder::new().name("whimbrel-graph".into()).spawn(move || {
+        let ended = runtime.block_on(stop.run_until_cancelled(answer_requests(&mut link, &held)));
+        let _ = done.send(ended.unwrap_or(Ok(())));
+    })?;
+    outcome.await.unwrap_or(Ok(()))
+}
+
+async fn answer_requests(link: &mut Link, held: &Held) -> Result<(), LinkError> {
+    let (files, writer, mut piece) = (&held.files, &mut link.writer, Vec::new());
+    loop {
+        match link.reader.recv().await? {
+            Request::Book => {
+                // Mapped for this request alone, so that it is no part of a server's memory.
+                let book =
+                    Folder::open_copy(&held.folder, &held.fingerprint).and_then(|folder| Book::open(&folder));
+                if let Some(book) = announce(writer, book, |book| book.ids().len()).await? {
+                    writer.write_raw(bytemuck::cast_slice(book.ids())).await?;
+                    writer.write_raw(bytemuck::cast_slice(book.positions())).await?;
+                }
+            }
+            Request::Draw { draw, positions, places } => {
+                let drawn = draw.within(files, &from_blob(&positions), &from_blob(&places));
+                if let Some(mut drawn) = announce(writer, drawn, |drawn| drawn.sources.len()).await? {
+                    for array in drawn.arrays() {
+                        writer.write_raw(array).await?;
+                    }
+                }
+            }
+            Request::Rows { table, positions } => {
+                let unknown = || LinkError::Malformed("a request names node data that does not exist".into());
+                let (data, row_bytes) = files.node_data.get(table).ok_or_else(unknown)?;
+                let rows = announce(writer, files.rows(&from_blob(&positions)), Vec::len).await?;
+                for rows in rows.unwrap_or_default().chunks(PIECE_BYTES.div_ceil(*row_bytes)) {
+                    piece.resize(rows.len() * row_bytes, 0);
+                    copy_rows(data.bytes(), &mut piece, *row_bytes, rows.iter().copied().zip(0..));
+                    writer.write_raw(&piece).await?;
+                }
+            }
+        }
+    }
+}
+
+async fn announce<T>(
+    writer: &mut Writer,
+    answer: Result<T, Error>,
+    count: impl Fn(&T) -> usize,
+) -> Result<Option<T>, LinkError> {
+    let (head, answer) = match answer {
+        Ok(answer) => (Ok(count(&answer)), Some(answer)),
+        Err(error) => (Err(Refusal::from(error)), None),
+    };
+    writer.send(&head).await.map(|()| answer)
+}
