@@ -6,5 +6,5 @@ use whimbrel_worker::Registry;
 ///
 /// A worker program of your own adds them to its registry to take part in `whimbrel launch`.
 pub fn builtins() -> Registry {
-    Registry::new()
+    whimbrel_graph::register(Registry::new())
 }

@@ -3,6 +3,7 @@
 mod autoscale;
 mod error;
 mod format;
+mod graph;
 mod jobs;
 mod target;
 mod tether;
@@ -43,6 +44,9 @@ enum Command {
     Cancel(jobs::One),
     /// Cancel a job, and delete its results.
     Forget(jobs::One),
+    /// Prepare graphs for training.
+    #[command(subcommand)]
+    Graph(graph::Command),
     /// Size a Kubernetes Deployment of workers to the backlog.
     Autoscale(autoscale::Args),
     /// Run a daemon until standard input closes.
@@ -68,6 +72,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
         Ok(Command::Retry(args)) => finish(args.retry()),
         Ok(Command::Cancel(args)) => finish(args.cancel()),
         Ok(Command::Forget(args)) => finish(args.forget()),
+        Ok(Command::Graph(command)) => finish(async { command.run() }),
         Ok(Command::Autoscale(args)) => finish(args.run()),
         Ok(Command::Tethered { arguments }) => {
             tether::tether();

@@ -8,6 +8,7 @@ mod coordination;
 mod dask;
 mod executor;
 mod gang;
+mod graph;
 mod runtime;
 
 use pyo3::prelude::*;
@@ -27,6 +28,7 @@ fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     dask::register(module)?;
     executor::register(module)?;
     gang::register(module)?;
+    graph::register(module)?;
     // PyO3 lists every name as public, and nothing in this module is.
     module.delattr("__all__")
 }

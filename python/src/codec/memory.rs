@@ -9,10 +9,10 @@ use std::{
 use pyo3::{buffer::PyUntypedBuffer, exceptions::PyBufferError, ffi, prelude::*, types::PyMemoryView};
 
 /// The bytes of a Python object, which can neither move nor be freed while this lives.
-pub(super) struct Lent(PyUntypedBuffer);
+pub(crate) struct Lent(PyUntypedBuffer);
 
 impl Lent {
-    pub(super) fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+    pub(crate) fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
         let buffer = PyUntypedBuffer::get(object)?;
         if buffer.is_c_contiguous() || buffer.is_fortran_contiguous() {
             Ok(Self(buffer))
@@ -38,7 +38,7 @@ impl Deref for Lent {
 
 /// Bytes that Python may read and write, until the last view of them is gone.
 #[pyclass(frozen, module = "whimbrel._core")]
-pub(super) struct Memory {
+pub(crate) struct Memory {
     bytes: NonNull<[u8]>,
     owner: NonNull<dyn DerefMut<Target = [u8]> + Send>,
 }
@@ -50,7 +50,7 @@ unsafe impl Sync for Memory {}
 
 impl Memory {
     /// A writable `memoryview` that keeps `owner` alive.
-    pub(super) fn view<'py>(
+    pub(crate) fn view<'py>(
         py: Python<'py>,
         owner: impl DerefMut<Target = [u8]> + Send + 'static,
     ) -> PyResult<Bound<'py, PyMemoryView>> {

@@ -25,6 +25,7 @@ pub(crate) use self::{
         is_reusable, load_function,
     },
     layout::Encoded,
+    memory::{Lent, Memory},
     value::{decode_mapping, decode_value, encode_value, estimate_size},
 };
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable
+from contextvars import ContextVar
 from types import CoroutineType
 from typing import Any, NoReturn, TypeVar
 
@@ -13,6 +14,9 @@ from whimbrel._gang import frameworks
 from whimbrel._gang.frameworks import check_framework as check_framework
 
 _T = TypeVar("_T")
+
+# The rank that runs here. Where ranks are threads of one process, its environment cannot tell.
+running: ContextVar[_core.RankSpec | None] = ContextVar("whimbrel_rank", default=None)
 
 # Filled by the first reduction of an array, so that a gang that makes none needs no NumPy.
 _numpy: Any = None
@@ -147,6 +151,7 @@ def _operator(op: str, value: object) -> Callable[[Any, Any], Any]:
 def run_rank(spec: _core.RankSpec, fn: Callable[..., Any], args: tuple[Any, ...]) -> Any:
     """Calls ``fn(comm, *args)`` with the gang's framework set up around it."""
     comm = Communicator(spec)
+    token = running.set(spec)
     try:
         finish = frameworks.start(spec, comm)
         result = fn(comm, *args)
@@ -158,4 +163,5 @@ def run_rank(spec: _core.RankSpec, fn: Callable[..., Any], args: tuple[Any, ...]
         finish()
         return result
     finally:
+        running.reset(token)
         comm._calls.close()
