@@ -35,14 +35,18 @@ mod job;
 mod job_builder;
 mod manage;
 mod options;
+mod output;
 #[doc(hidden)]
 pub mod raw;
 mod settings;
 mod value;
 
 pub use whimbrel_protocol::{
-    Key, Secret, Task,
-    message::{Cause, Example, Failure, FailureKind, JobInfo, RowInfo, RowState, Topology, WorkerInfo},
+    Command, Key, Secret, Task,
+    message::{
+        AttemptLog, Cause, Example, Failure, FailureKind, Frame, JobInfo, LogPart, Piece, RowInfo, RowState,
+        Stream, Topology, WorkerInfo, Writer,
+    },
 };
 
 pub use self::{
@@ -54,6 +58,6 @@ pub use self::{
     job::Job,
     job_builder::JobBuilder,
     options::Submitter,
-    raw::Status,
+    raw::{Output, Status},
     settings::Settings,
 };

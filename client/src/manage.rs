@@ -5,7 +5,7 @@ use whimbrel_protocol::message::{Reply, Request, Selection, TaskStatus, WorkerIn
 use crate::{Client, Error, TaskFuture, future::holds};
 
 impl Client {
-    /// A sentence on what the task waits for, or how it ended.
+    /// A sentence on what the task waits for, or how it ended. A running Python task's stack follows.
     ///
     /// ```
     /// # use whimbrel_client::Task;
@@ -22,10 +22,7 @@ impl Client {
         if let Some(failure) = future.raw().local_failure() {
             return Ok(failure.message.clone());
         }
-        match self.raw().request(Request::Why(future.key())).await? {
-            Reply::Text(sentence) => Ok(sentence),
-            _ => Err(Error::unexpected_reply()),
-        }
+        self.raw().why(future.key()).await
     }
 
     /// The addresses of the workers that hold the task's result. There are none until it exists.

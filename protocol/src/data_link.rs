@@ -11,7 +11,10 @@ use parking_lot::Mutex;
 
 use crate::{
     Address, Blob, ClusterId, Error, Lease, Link, Mapping, Reader, Secret, TaskId, WorkerId,
-    message::{Body, Contact, DataReply, DataRequest, Failure, Fetched, Hello, LENT_STREAM_BYTES},
+    message::{
+        Body, Contact, DataReply, DataRequest, Failure, Fetched, Hello, Inspected, Inspection,
+        LENT_STREAM_BYTES,
+    },
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -229,6 +232,13 @@ impl DataLink {
             DataReply::Failed(failure) => Err(io::Error::other(failure).into()),
             _ => Err(out_of_turn()),
         }
+    }
+
+    pub async fn inspect(mut self, inspection: Inspection) -> Result<Inspected, Error> {
+        self.link.writer.send(&DataRequest::Inspect(inspection)).await?;
+        let DataReply::Inspected(answer) = self.reply().await? else { return Err(out_of_turn()) };
+        self.finish();
+        Ok(answer)
     }
 
     async fn reply(&mut self) -> Result<DataReply, Error> {

@@ -4,6 +4,7 @@ mod address;
 mod blob;
 pub mod brief;
 pub mod comm;
+mod command;
 mod data_link;
 mod error;
 pub mod frame;
@@ -12,6 +13,8 @@ mod ids;
 mod key;
 mod link;
 mod linux;
+#[doc(hidden)]
+pub mod logbook;
 pub mod message;
 mod scheduler_file;
 mod secret;
@@ -22,6 +25,7 @@ pub mod value;
 pub use self::{
     address::Address,
     blob::Blob,
+    command::Command,
     data_link::{DataLink, Dialer, Fetch, Received},
     error::Error,
     handshake::PROTOCOL_VERSION,

@@ -21,6 +21,8 @@ pub mod executor;
 mod history;
 #[doc(hidden)]
 pub mod hub;
+#[expect(dead_code)]
+mod inspect;
 #[doc(hidden)]
 pub mod journal;
 mod links;

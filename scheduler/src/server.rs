@@ -43,6 +43,7 @@ impl Scheduler {
             let open = move || Journal::open(&folder, &mut machine).map(|journal| (Some(journal), machine));
             (journal, machine) = tokio::task::spawn_blocking(open).await.map_err(std::io::Error::from)??;
         }
+        machine.set_own_log(|| whimbrel_protocol::logbook::read(whimbrel_protocol::WorkerId::SCHEDULER));
         let listener = Listener::bind(&config.address).await?;
         let inproc = Listener::bind(&Address::fresh_inproc()).await?;
         let (address, inproc_address) = (listener.address().dialable()?, inproc.address().clone());

@@ -6,9 +6,11 @@
 mod allocation;
 mod args;
 mod builder;
+pub mod command;
 mod error;
 pub mod executor;
 mod handle;
+mod lines;
 mod linux;
 #[doc(hidden)]
 pub mod machine;
@@ -19,7 +21,7 @@ mod shell;
 mod signals;
 mod store;
 
-pub use whimbrel_protocol::Task;
+pub use whimbrel_protocol::{Task, message::Stream};
 
 pub use self::{
     args::{Args, interface_host, main},
@@ -27,6 +29,6 @@ pub use self::{
     error::Error,
     handle::Worker,
     linux::{available_memory_bytes, available_slots},
-    native::{Registry, TaskError, current_rank, stop_requested, visible_devices},
+    native::{Registry, TaskContext, TaskError, current_rank, stop_requested, visible_devices},
     quantities::parse_memory_limit,
 };

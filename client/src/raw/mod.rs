@@ -12,10 +12,12 @@ mod fork;
 mod functions;
 mod gang;
 mod hold;
+mod inspect;
 mod jobs;
 mod link;
 mod notices;
 mod outbox;
+mod output;
 mod requests;
 mod scatter;
 mod services;
@@ -33,6 +35,7 @@ pub use self::{
     gang::check_gang,
     hold::{Hold, Status},
     jobs::{JobRow, NewJob},
+    output::Output,
     scatter::Scattered,
     submit::{Naming, NewTask},
     wait::{Completions, Until, Wait, wait},

@@ -1,6 +1,6 @@
 //! Applies what the scheduler says to holds, peers, batches and requests.
 
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use tokio_util::sync::CancellationToken;
 use whimbrel_protocol::{
@@ -29,7 +29,7 @@ fn subject(message: &ToClient) -> Option<HoldId> {
 
 impl Shared {
     /// Applies one frame, in order. If it closes the link, returns the reason.
-    pub(super) fn receive(&self, frame: Vec<ToClient>) -> Result<(), String> {
+    pub(super) fn receive(self: &Arc<Self>, frame: Vec<ToClient>) -> Result<(), String> {
         let mut wakers = Wakers::default();
         let mut messages = frame.into_iter();
         let mut holds = Vec::with_capacity(messages.len().min(NOTICES_PER_LOCK));
@@ -45,7 +45,12 @@ impl Shared {
         Ok(())
     }
 
-    fn apply(&self, message: ToClient, hold: Option<Hold>, wakers: &mut Wakers) -> Result<(), String> {
+    fn apply(
+        self: &Arc<Self>,
+        message: ToClient,
+        hold: Option<Hold>,
+        wakers: &mut Wakers,
+    ) -> Result<(), String> {
         match (message, hold) {
             (ToClient::Finished { task, worker, result, .. }, Some(hold)) => {
                 hold.finish(task, worker, result, wakers)
@@ -72,6 +77,7 @@ impl Shared {
                 self.events.push(Event::Versions { worker, versions })
             }
             (ToClient::Warning(warning), _) => self.events.push(Event::Warning(warning)),
+            (ToClient::Output(piece), _) => self.deliver(*piece),
             (ToClient::Refusing(reason), _) => self.set_refusing(reason),
             (ToClient::Heartbeat | ToClient::Welcome { .. }, _) => {}
             (ToClient::Close { reason }, _) => return Err(reason),

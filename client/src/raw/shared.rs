@@ -37,6 +37,7 @@ pub(super) struct Shared {
     pub(super) peers: Mutex<FxHashMap<WorkerId, Peer>>,
     pub(super) constants: Mutex<RecentConstants>,
     pub(super) events: Events,
+    pub(super) output: super::output::Mailbox,
     pub(super) inline_bytes: AtomicUsize,
     pub(super) wake_writer: Notify,
     /// Told when batches have become durable, and when the client ends.
@@ -132,6 +133,7 @@ impl Shared {
             peers: Mutex::default(),
             constants: Mutex::default(),
             events: Events::default(),
+            output: Default::default(),
             inline_bytes: AtomicUsize::new(0),
             wake_writer: Notify::new(),
             confirmed: Notify::new(),

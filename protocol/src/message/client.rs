@@ -123,6 +123,8 @@ pub enum ToClient {
         worker: String,
         versions: BTreeMap<String, String>,
     },
+    /// What a task wrote. It is sent again on each link until the client has read it.
+    Output(Box<super::Piece>),
     /// Something for the user to know, such as a key that was reused for a different task.
     Warning(String),
     /// Why new tasks are refused, or `None` once they are taken again. Nothing becomes durable

@@ -26,6 +26,8 @@ pub enum DataRequest {
     Put(ClusterId, Vec<(TaskId, Body)>),
     /// Runs in the main executor, outside any slot. Answered with `Returned` or `Failed`.
     Call(Blob),
+    /// Answered with `Inspected`.
+    Inspect(super::Inspection),
     /// Hands the link to the worker's service of that name, for good. Answered with `Serving` or `Failed`.
     Service(String),
 }
@@ -59,6 +61,7 @@ pub enum DataReply {
     Values(Vec<Fetched>),
     Stored,
     Returned(Blob),
+    Inspected(super::Inspected),
     Failed(Arc<Failure>),
     Serving,
 }

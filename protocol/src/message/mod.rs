@@ -12,7 +12,9 @@ mod coordination;
 mod data;
 mod gang;
 mod hub;
+mod inspection;
 mod job;
+mod output;
 mod query;
 mod task;
 mod worker;
@@ -20,7 +22,8 @@ mod worker;
 use serde::{Deserialize, Serialize};
 
 pub use self::{
-    cause::*, client::*, coordination::*, data::*, gang::*, hub::*, job::*, query::*, task::*, worker::*,
+    cause::*, client::*, coordination::*, data::*, gang::*, hub::*, inspection::*, job::*, output::*,
+    query::*, task::*, worker::*,
 };
 use crate::WorkerId;
 

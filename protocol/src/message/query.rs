@@ -54,6 +54,7 @@ pub enum Request {
     /// Ends the workers and the scheduler. The answer is the closing of the link.
     Shutdown,
     Coordinate(Coordinate),
+    Output(super::OutputRequest),
     /// Answered with `Job`.
     Job(super::JobAsk),
 }
@@ -76,6 +77,8 @@ pub enum Reply {
     Demand(Demand),
     Tasks(Vec<TaskInfo>),
     Targets(Vec<Target>),
+    Logs(super::Logs),
+    LogLines(Vec<super::LogLine>),
     Job(super::JobReply),
     /// With `receipt`, the client must send [`Coordinate::Settle`].
     Answer {

@@ -22,6 +22,8 @@ pub enum Runtime {
     Constant,
     /// Nothing: a client puts the result on a worker, and it cannot be computed again.
     Scattered,
+    /// A process, as the [`crate::Command`] in the code says.
+    Command,
     /// Nothing: the worker stores the list of the task's inputs as its result, and takes no slot.
     List,
 }

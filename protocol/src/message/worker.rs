@@ -51,6 +51,8 @@ pub struct Inventory {
     pub attempts: Vec<(TaskId, Attempt, Booking)>,
     /// Attempts that ended as `Failed` or `Crashed`, and are not yet [`ToWorker::Settled`].
     pub unsettled: Vec<(TaskId, Attempt, Outcome)>,
+    /// The pieces that no scheduler has said it has taken.
+    pub output: Vec<super::Piece>,
     /// The attempts that are ranks and the results that ranks made here, each with its gang's attempt.
     #[serde(default)]
     pub ranks: Vec<(TaskId, GangToken)>,
@@ -148,6 +150,8 @@ pub enum ToWorker {
         order: Vec<PreparationId>,
         new: Vec<Preparation>,
     },
+    /// The pieces up to and including this number need not be kept.
+    OutputTaken(u64),
     /// Return all attempts, replace the executors, then say `Restarted`.
     Restart,
     /// Sent every second, so that silence means a broken link.
@@ -218,6 +222,7 @@ pub enum FromWorker {
     /// Sent again on each link.
     Leaving,
     Restarted,
+    Output(Vec<super::Piece>),
     /// The Python executor has run these preparations, the whole list, with these failures. Sent
     /// once it has caught up with a change, and again on each link unless the list is empty.
     Prepared(Vec<(PreparationId, Option<Arc<Failure>>)>),

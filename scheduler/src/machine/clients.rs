@@ -163,6 +163,7 @@ impl Machine {
         for worker in self.workers.indices() {
             self.tell_versions(number, worker);
         }
+        self.repeat_output(number);
         if self.recovery.is_none() {
             self.retell(number);
         }

@@ -41,6 +41,19 @@ impl Machine {
         self.workers.find(worker).map(|worker| self.workers[worker].spec.contact.clone())
     }
 
+    /// Of the workers of these addresses, names or hosts, or of all if there are none.
+    pub fn contacts(&self, names: &[String]) -> Vec<Contact> {
+        self.workers.named(names).map(|(_, worker)| worker.spec.contact.clone()).collect()
+    }
+
+    /// The worker that has been given the task of that key.
+    pub fn runner(&self, key: &whimbrel_protocol::Key) -> Option<Contact> {
+        match self.tasks[self.find_by_digest(key.digest())?].state {
+            State::Assigned { worker } => Some(self.workers[worker].spec.contact.clone()),
+            _ => None,
+        }
+    }
+
     pub fn describe_workers(&self) -> Vec<WorkerInfo> {
         self.workers.iter().map(|(index, _)| self.describe_worker(index)).collect()
     }

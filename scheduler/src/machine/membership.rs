@@ -40,7 +40,8 @@ impl Machine {
         self.workers.send(worker, ToWorker::Welcome { cluster: self.cluster });
         self.tell_preparations(worker);
         self.goals_stale = true;
-        let inventory = if resumes == Some(self.cluster) { inventory } else { Inventory::default() };
+        let mut inventory = if resumes == Some(self.cluster) { inventory } else { Inventory::default() };
+        self.on_output(worker, std::mem::take(&mut inventory.output));
         match &mut self.recovery {
             Some(recovery) => recovery.hold_inventory(id, inventory),
             None => self.reconcile(worker, inventory),
@@ -83,7 +84,7 @@ impl Machine {
 
     /// Makes the scheduler's view of a worker agree with the worker's own.
     fn reconcile(&mut self, worker: WorkerIndex, inventory: Inventory) {
-        let Inventory { mut results, attempts, unsettled, ranks } = inventory;
+        let Inventory { mut results, attempts, unsettled, ranks, .. } = inventory;
         let held: FxHashSet<TaskId> = results.iter().map(|(id, _)| *id).collect();
         let gone = self.workers[worker].replicas.iter().filter(|task| !held.contains(&self.tasks[**task].id));
         for task in gone.copied().collect::<Vec<_>>() {

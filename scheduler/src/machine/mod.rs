@@ -18,6 +18,7 @@ mod jobs;
 mod load;
 mod membership;
 pub mod observe;
+mod output;
 mod placement;
 mod queue;
 mod record;
@@ -160,6 +161,7 @@ pub struct Machine {
     coordination: coordination::Coordination,
     jobs: jobs::Jobs,
     observer: observe::Observer,
+    output: output::Output,
     goals: Vec<Goal>,
     goals_stale: bool,
     recovery: Option<Recovery>,
@@ -193,6 +195,7 @@ impl Machine {
             coordination: Default::default(),
             jobs: Default::default(),
             observer: Default::default(),
+            output: Default::default(),
             goals: Vec::new(),
             goals_stale: false,
             recovery: None,
@@ -281,6 +284,7 @@ impl Machine {
     }
 
     fn tick(&mut self) {
+        self.tick_output();
         self.tick_coordination();
         self.goals_stale = true;
         if self.now >= self.next_heartbeat {

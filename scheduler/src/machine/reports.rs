@@ -49,6 +49,7 @@ impl Machine {
                         self.tell_versions(client, worker);
                     }
                 }
+                FromWorker::Output(pieces) => self.on_output(worker, pieces),
                 FromWorker::Leaving => self.retire(worker, Retiring::Leaving),
                 FromWorker::Restarted => {
                     self.workers[worker].restarting = false;

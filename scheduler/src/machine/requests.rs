@@ -83,6 +83,7 @@ impl Machine {
             Step::Asked(Request::Tasks(selection)) => {
                 return Some(Ok(Reply::Tasks(self.describe_selection(selection))));
             }
+            Step::Asked(Request::Output(request)) => return Some(self.answer_output(client, request)),
             Step::Asked(Request::Why(key)) => return Some(Ok(Reply::Text(self.why(key)))),
             Step::Asked(Request::Place { holds, workers, broadcast }) => {
                 return self.targets_for(client, holds, workers, *broadcast);

@@ -15,7 +15,7 @@ use smallvec::SmallVec;
 use tokio::sync::oneshot;
 use whimbrel_protocol::{
     Address, Blob, ClusterId, Digest, KeySpec, Lease, Secret, TaskId, WorkerId,
-    message::{Failure, Function, RankSpec},
+    message::{Failure, Frame, Function, RankSpec, Sampled, Stream},
 };
 
 pub use self::host::Host;
@@ -106,9 +106,15 @@ pub trait Executor: Send {
     /// Runs a call that is no task, outside any slot. Dropping `reply` says that the executor died.
     fn call(&mut self, payload: Blob, reply: Reply<Blob>);
 
+    /// Answers with [`Stacks`] as MessagePack. One that cannot see its jobs' stacks drops `reply`.
+    fn stacks(&mut self, _reply: Reply<Blob>) {}
+
     /// The root of its process tree, if it has a process of its own.
     fn pid(&self) -> Option<u32>;
 }
+
+/// The frames of running jobs by ticket, outermost first.
+pub type Stacks = BTreeMap<u64, Vec<Frame>>;
 
 /// Where the answer to a request goes.
 pub type Reply<T> = oneshot::Sender<Result<T, Arc<Failure>>>;
@@ -173,6 +179,15 @@ pub enum Output {
     },
 }
 
+/// Output, reported before the end of the job that wrote it.
+pub struct Wrote {
+    /// Several where it is not known which of them wrote it.
+    pub tickets: SmallVec<[Ticket; 1]>,
+    pub stream: Stream,
+    pub bytes: Vec<u8>,
+    pub to_everyone: bool,
+}
+
 /// What an executor reports, in the order that it happened.
 pub enum Event {
     /// It has started up, with these packages installed. A death before this is a failure to start.
@@ -190,6 +205,8 @@ pub enum Event {
         ticket: Ticket,
         failure: Arc<Failure>,
     },
+    Wrote(Box<Wrote>),
+    Sampled(Vec<Sampled>),
     /// A `Prior` input was not at hand. No user code ran, and the worker sends the task again.
     Bounced(Ticket),
     /// A running job gave up its slot (`true`), or took it again.

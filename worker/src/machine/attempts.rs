@@ -163,7 +163,7 @@ impl Machine {
         let name = &function.name;
         let lane = match function.runtime {
             Runtime::Python if self.config.runs_python => Lane::Python,
-            Runtime::Native => Lane::Native,
+            Runtime::Native | Runtime::Command => Lane::Native,
             Runtime::Constant if assignment.inputs.is_empty() => Lane::Constant,
             Runtime::Constant => {
                 return Err(failed(FailureKind::Refused, "a constant takes no inputs".into()));

@@ -20,6 +20,7 @@ impl Machine {
     pub fn inventory(&self) -> Inventory {
         let booking = |options: Option<&Booking>| options.cloned().unwrap_or_default();
         Inventory {
+            output: Vec::new(),
             results: self.results.iter().map(|(task, held)| (*task, held.info())).collect(),
             attempts: (self.attempts.iter())
                 .map(|(task, record)| {
@@ -66,7 +67,7 @@ impl Machine {
                 self.restarting = true;
                 self.start_afresh(out);
             }
-            ToWorker::Heartbeat => {}
+            ToWorker::Heartbeat | ToWorker::OutputTaken(_) => {}
             ToWorker::Close { reason, refused } => out.push(Instruction::End { reason, refused }),
         }
     }

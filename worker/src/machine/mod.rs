@@ -10,6 +10,7 @@ mod event;
 mod fetches;
 mod flights;
 mod functions;
+mod jobs;
 mod lanes;
 mod link;
 mod prepare;

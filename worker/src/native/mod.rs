@@ -4,6 +4,7 @@
 //! done or a millisecond has passed.
 
 mod arguments;
+mod context;
 mod grant;
 mod panics;
 mod registry;
@@ -21,13 +22,15 @@ use std::{
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use whimbrel_protocol::{
     Blob, ClusterId, Digest,
-    message::{Failure, FailureKind},
+    message::{Failure, FailureKind, Runtime},
 };
 
+pub use self::context::TaskContext;
 pub use self::{
     grant::{current_rank, visible_devices},
     registry::{Registry, TaskError},
 };
+use crate::command::{self, Keeper};
 use crate::executor::{Event, Executor, Host, Job, Output, Reply, SHARED_VALUE_BYTES, Ticket, Value};
 
 const REPORT_EVERY: Duration = Duration::from_millis(1);
@@ -48,6 +51,7 @@ pub fn stop_requested() -> bool {
 
 /// One thread. Both numbers are tickets, and are written only while the queue is locked.
 struct Seat {
+    shared: Arc<Shared>,
     running: AtomicU64,
     stop: AtomicU64,
 }
@@ -61,6 +65,7 @@ pub(crate) struct Threads {
 struct Shared {
     registry: Registry,
     host: Host,
+    keeper: Keeper,
     queue: Mutex<Queue>,
     work: Condvar,
 }
@@ -77,12 +82,17 @@ struct Queue {
 impl Threads {
     pub(crate) fn launch(registry: Registry, slots: u32, host: Host) -> Self {
         host.report(vec![Event::Ready { versions: Default::default() }]);
-        let shared = Shared { registry, host, queue: Mutex::default(), work: Condvar::new() };
+        let shared =
+            Shared { registry, host, keeper: Keeper::new(), queue: Mutex::default(), work: Condvar::new() };
         Self { shared: Arc::new(shared), slots: slots as usize, seats: Vec::new() }
     }
 
     fn add_thread(&mut self) -> std::io::Result<()> {
-        let seat = Arc::new(Seat { running: NO_TICKET.into(), stop: (NO_TICKET - 1).into() });
+        let seat = Arc::new(Seat {
+            shared: self.shared.clone(),
+            running: NO_TICKET.into(),
+            stop: (NO_TICKET - 1).into(),
+        });
         let (shared, own_seat) = (self.shared.clone(), seat.clone());
         let thread = std::thread::Builder::new().name("whimbrel-task".into()).stack_size(STACK_BYTES);
         thread.spawn(move || shared.serve(own_seat))?;
@@ -101,6 +111,7 @@ impl Threads {
             ticket
         });
         let started = running.filter(|ticket| *ticket != NO_TICKET).map(Ticket).collect();
+        self.shared.keeper.dismiss();
         queue.events.push(Event::Died { cause, started });
         self.shared.flush(&mut queue);
         queue.dead = true;
@@ -232,6 +243,12 @@ impl Shared {
 
     fn compute(&self, job: &Job) -> Result<Vec<u8>, Arc<Failure>> {
         let name = &job.function.name;
+        if job.function.runtime == Runtime::Command && !job.actor {
+            let unreadable =
+                |error| Failure::shared(FailureKind::Raised, format!("{name} cannot be run: {error}"));
+            let arguments = arguments::assemble(&job.arguments, &job.inputs).map_err(unreadable)?;
+            return command::task::run(&job.function, &arguments);
+        }
         let Some(function) = self.registry.get(name) else {
             let offered = match self.registry.names().collect::<Vec<_>>().join(", ") {
                 names if names.is_empty() => "it has none, so start a worker that registers it".into(),

@@ -80,7 +80,7 @@ pub(super) fn kill_tree(root: u32) {
 }
 
 fn kill_descendants(root: u32) {
-    sweep(|| tree(root).split_off(1));
+    sweep(|| tree(root).split_off(1), Signal::KILL, usize::MAX);
 }
 
 /// Kills what a dead executor left: all in its session, and all that inherited its marker.
@@ -88,35 +88,38 @@ pub(super) fn kill_strays(session: u32, born: u64, marker: &str) {
     if let Some(group) = to_pid(session) {
         let _ = process::kill_process_group(group, Signal::KILL);
     }
-    let marked = |pid| {
-        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
-        environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(marker.as_bytes()))
-    };
     let stray = |&pid: &u32| {
-        Status::of(pid)
-            .is_some_and(|status| status.born >= born && (status.session == session || marked(pid)))
+        Status::of(pid).is_some_and(|status| {
+            status.born >= born && (status.session == session || has_variable(pid, marker))
+        })
     };
-    sweep(|| numbered_entries("/proc").filter(stray).collect());
+    sweep(|| numbered_entries("/proc").filter(stray).collect(), Signal::KILL, usize::MAX);
 }
 
-/// Kills what `find` finds until it finds nothing new, since any of them may have been forking.
-fn sweep(find: impl Fn() -> Vec<u32>) {
+/// Whether an entry of the environment that the process started with begins like this.
+pub(super) fn has_variable(pid: u32, start: &str) -> bool {
+    let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+    environment.split(|&byte| byte == 0).any(|entry| entry.starts_with(start.as_bytes()))
+}
+
+/// Signals what `find` finds, again while it finds something new, since any of them may have been forking.
+pub(super) fn sweep(mut find: impl FnMut() -> Vec<u32>, sent: Signal, most_rounds: usize) {
     // The numbers in another namespace's `/proc` would name other processes here.
     if !fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string()) {
         return;
     }
     let (mut killed, start) = (HashSet::new(), Instant::now());
-    while start.elapsed() < SWEEP_LIMIT {
+    for _ in (0..most_rounds).take_while(|_| start.elapsed() < SWEEP_LIMIT) {
         let fresh: Vec<_> = find().into_iter().filter(|&pid| killed.insert(pid)).collect();
         if fresh.is_empty() {
             return;
         }
-        fresh.into_iter().for_each(|pid| signal(pid, Signal::KILL));
+        fresh.into_iter().for_each(|pid| signal(pid, sent));
         thread::sleep(Duration::from_millis(1));
     }
 }
 
-fn signal(pid: u32, signal: Signal) {
+pub(super) fn signal(pid: u32, signal: Signal) {
     if let Some(pid) = to_pid(pid) {
         let _ = process::kill_process(pid, signal);
     }
@@ -166,7 +169,7 @@ fn anonymous_share_bytes(pid: u32) -> Option<u64> {
 }
 
 /// The root, then its descendants.
-fn tree(root: u32) -> Vec<u32> {
+pub(super) fn tree(root: u32) -> Vec<u32> {
     // Kernels built without lists of children need every process's parent instead.
     let listed = fs::exists("/proc/thread-self/children").unwrap_or(false);
     let parents: Vec<_> = match listed {
@@ -184,7 +187,7 @@ fn tree(root: u32) -> Vec<u32> {
     tree
 }
 
-fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
+pub(super) fn numbered_entries(folder: &str) -> impl Iterator<Item = u32> + use<> {
     fs::read_dir(folder)
         .into_iter()
         .flatten()
@@ -197,16 +200,17 @@ fn numbers_in(path: &str) -> Vec<u32> {
 }
 
 /// Some fields of `/proc/PID/stat`.
-struct Status {
-    zombie: bool,
+pub(super) struct Status {
+    pub(super) zombie: bool,
     parent: u32,
+    pub(super) group: u32,
     session: u32,
     cpu_ticks: u64,
-    born: u64,
+    pub(super) born: u64,
 }
 
 impl Status {
-    fn of(pid: u32) -> Option<Self> {
+    pub(super) fn of(pid: u32) -> Option<Self> {
         let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The command's name comes in brackets, and may hold anything.
         let after_name = str::from_utf8(bytes.rsplit(|&byte| byte == b')').next()?).ok()?;
@@ -215,6 +219,7 @@ impl Status {
         Some(Self {
             zombie: *fields.first()? == "Z",
             parent: number(4)? as u32,
+            group: number(5)? as u32,
             session: number(6)? as u32,
             cpu_ticks: (14..=17).filter_map(number).sum(),
             born: number(22)?,
@@ -223,7 +228,7 @@ impl Status {
 }
 
 /// Such as `SIGSEGV`.
-pub(super) fn signal_name(number: i32) -> String {
+pub(crate) fn signal_name(number: i32) -> String {
     macro_rules! name {
         ($($signal:ident)*) => {
             match number {

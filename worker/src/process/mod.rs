@@ -8,6 +8,7 @@
 
 mod daemon;
 mod endpoint;
+mod family;
 mod linux;
 mod region;
 mod socket;
@@ -26,6 +27,7 @@ pub use self::{
     linux::{TreeUsage, become_executor, end_process_tree, tree_usage},
     wire::Identity,
 };
+pub(crate) use self::{family::Family, linux::signal_name};
 use crate::executor::{Executor, Host, Launcher, Setup};
 
 /// The session comes first, so that Ctrl-C in the daemon's terminal never reaches an executor. The

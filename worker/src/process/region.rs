@@ -34,6 +34,10 @@ struct Header {
     asleep: Line,
     /// How many more jobs may end before the daemon wants to refill the queue.
     countdown: Line,
+    /// Counts up as the daemon begins and ends each draining of the pipes, so it is odd meanwhile.
+    drains: Line,
+    /// Set while jobs are to wait before they write more.
+    hushed: Line,
     /// A ticket, then two bits of state. With the ticket in it, a word can be reused at once.
     claims: [AtomicU64; MAX_JOBS],
 }
@@ -156,6 +160,24 @@ impl Region {
 
     pub(super) fn is_asleep(&self) -> bool {
         self.header().asleep.0.load(SeqCst) != 0
+    }
+
+    pub(super) fn count_drain(&self) {
+        self.header().drains.0.fetch_add(1, SeqCst);
+    }
+
+    pub(super) fn drains(&self) -> u64 {
+        self.header().drains.0.load(SeqCst)
+    }
+
+    pub(super) fn set_hushed(&self, hushed: bool) {
+        if hushed != self.is_hushed() {
+            self.header().hushed.0.store(hushed.into(), Relaxed);
+        }
+    }
+
+    pub(super) fn is_hushed(&self) -> bool {
+        self.header().hushed.0.load(Relaxed) != 0
     }
 
     pub(super) fn set_countdown(&self, jobs: u64) {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     Address, Blob, ClusterId, KeySpec, Secret, TaskId, WorkerId,
-    message::{Failure, Function, RankSpec},
+    message::{Failure, Function, RankSpec, Sampled, Stream},
 };
 
 use crate::executor::Setup;
@@ -56,7 +56,8 @@ impl From<&Setup> for Identity {
 }
 
 /// The first frame on the control socket, which every release can read. An [`Identity`] follows, with
-/// the region, the doorbell, the work socket and, where the kernel has one, the daemon's pidfd.
+/// the region, the doorbell, the work socket, the pipes for output and, where the kernel has one, the
+/// daemon's pidfd.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Hello {
     pub(super) release: String,
@@ -115,6 +116,7 @@ pub(super) enum Control {
         room: u64,
         granted: Result<(), Arc<Failure>>,
     },
+    Stacks(u64),
     Close,
 }
 
@@ -127,6 +129,8 @@ pub(super) enum Report {
     Bounced(u64),
     Seceded { ticket: u64, seceded: bool },
     NeedRoom { room: u64, size_bytes: u64 },
+    Wrote { ticket: Option<u64>, stream: Stream, bytes: Blob, to_everyone: bool },
+    Sampled(Vec<Sampled>),
     AbandonRoom(u64),
     Answer { request: u64, answer: Result<Made, Arc<Failure>> },
 }

@@ -5,7 +5,7 @@ use std::{os::unix::fs::FileExt, sync::Arc};
 use tokio::sync::{mpsc, oneshot};
 use whimbrel_protocol::{
     Address, Blob, ClusterId, Lease, Link, TaskId,
-    message::{Failure, FailureKind, Usage},
+    message::{Failure, FailureKind, Inspected, Inspection, Usage},
 };
 
 use crate::{
@@ -30,6 +30,7 @@ pub(crate) enum Command {
         form: Form,
     },
     Put(Put),
+    Inspect(Inspection, oneshot::Sender<Inspected>),
     Constant {
         ticket: Ticket,
         form: Result<Form, Arc<Failure>>,

@@ -73,7 +73,7 @@ impl Shell {
                 .extend(numbers.map(|(name, number)| (format!("WHIMBREL_{name}"), number.to_string())));
         }
         let slots = if rank.is_some() { 1 } else { self.setup.slots };
-        let (host, events) = Host::new(self.access.store.clone());
+        let (host, events) = Host::new(self.access.store.clone(), self.outlet.hushed.clone());
         let executor = launcher.launch(&Setup { environment, slots, rank, ..self.setup.clone() }, host);
         self.dedicated.seats.insert(lane, Seat::dedicated(executor, events, preparations));
         self.prepare_dedicated(lane);

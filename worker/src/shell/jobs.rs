@@ -128,7 +128,7 @@ impl Shell {
     }
 
     pub(super) fn launch(&mut self, lane: Lane) {
-        let (host, events) = Host::new(self.access.store.clone());
+        let (host, events) = Host::new(self.access.store.clone(), self.outlet.hushed.clone());
         let executor = match &self.launcher {
             Some(launcher) if lane == Lane::Python => launcher.launch(&self.setup, host),
             _ => Box::new(Threads::launch(self.registry.clone(), self.setup.slots, host)),
@@ -275,6 +275,14 @@ impl Shell {
                     self.finished(lane, ticket, output, duration);
                     continue;
                 }
+                Heard::Wrote(wrote) => {
+                    self.wrote(*wrote);
+                    continue;
+                }
+                Heard::Sampled(samples) => {
+                    self.profile.add(samples, whimbrel_protocol::logbook::now_s());
+                    continue;
+                }
                 Heard::Died { cause, started } => return self.died(lane, cause, started),
                 Heard::Ready { versions } => Report::Ready { versions },
                 Heard::Started(ticket) => Report::Started(ticket),
@@ -324,6 +332,7 @@ impl Shell {
             self.watch.executor_changed(None);
             self.access.store.set_executor_bytes(0);
         }
+        self.end_output(None);
         self.feed(Event::Executor(lane, Report::Died { cause, started }));
         if !self.python.calls.is_empty() {
             self.feed(Event::PythonWanted);
@@ -343,6 +352,7 @@ impl Shell {
 
     fn note_end(&mut self, lane: Lane, report: &Report) {
         if let Some(ticket) = report.ends().filter(|_| lane != Lane::Constant) {
+            self.end_output(Some(ticket));
             let seat = self.seat(lane);
             seat.jobs = seat.jobs.saturating_sub(1);
             if !seat.pinned.is_empty() {

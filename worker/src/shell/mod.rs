@@ -6,10 +6,13 @@
 mod access;
 mod dedicated;
 mod gpus;
+mod inspect;
 mod jobs;
 mod list;
 mod memory;
+mod outlet;
 mod prepare;
+mod profile;
 mod server;
 mod session;
 mod transfer;
@@ -96,6 +99,8 @@ struct Shell {
     /// Opened for the jobs of this turn.
     leases: u64,
     watch: Watch,
+    outlet: outlet::Outlet,
+    profile: profile::Profile,
     dialer: Dialer,
     fetches: FxHashMap<FetchId, AbortHandle>,
     end: Option<Result<(), Error>>,
@@ -127,6 +132,8 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
             gpus: gpus.devices.len() as u32,
         }),
         dialer: Dialer::new(scheduler.clone(), NO_CLUSTER, route.secret.clone()),
+        outlet: outlet::Outlet::new(setup.worker),
+        profile: Default::default(),
         session: Session::new(route, began),
         spec,
         setup,
@@ -148,7 +155,7 @@ pub(crate) async fn start(plan: Plan) -> Result<Worker, Error> {
         end: None,
     };
     shell.greet(scheduler, link);
-    tokio::spawn(shell.run(inbox, servers));
+    tokio::spawn(whimbrel_protocol::logbook::AUTHOR.scope(shell.setup.worker, shell.run(inbox, servers)));
 
     let welcomed =
         seen.wait_for(|status| status.welcomed || status.end.is_some()).await.is_ok_and(|s| s.welcomed);
@@ -242,6 +249,7 @@ impl Shell {
                 self.executor(lane);
             }
             self.leases = 0;
+            self.tend_output();
             self.tend_session();
         }
         self.session.flush();
@@ -250,6 +258,7 @@ impl Shell {
     fn next_deadline(&self) -> Instant {
         let machine = self.machine.next_deadline().and_then(|deadline| self.origin.checked_add(deadline));
         let own = self.next_look().min(self.session.next_heartbeat());
+        let own = self.outlet.deadline().map_or(own, |due| due.min(own));
         machine.map_or(own, |machine| machine.min(own))
     }
 
@@ -272,6 +281,7 @@ impl Shell {
                 let result = whimbrel_protocol::message::ResultInfo { inline: None, ..jobs::describe(&form) };
                 self.feed_with(Event::Arrived { fetch: Some(fetch), task, result }, Some(form));
             }
+            Command::Inspect(inspection, reply) => self.inspect(inspection, reply),
             Command::Put(put) => self.put(put),
             Command::Constant { ticket, form } => self.made(Lane::Constant, ticket, form, Duration::ZERO),
             Command::Staged { lane, ticket, job } => self.staged(lane, ticket, job),

@@ -68,6 +68,11 @@ async fn answer(link: Link, worker: WorkerId, access: Access, registry: &Registr
             DataRequest::Put(cluster, values) => {
                 keeping_alive(&mut writer, put(&mut reader, &access, cluster, values)).await??
             }
+            DataRequest::Inspect(inspection) => {
+                let (reply, answer) = oneshot::channel();
+                access.command(Command::Inspect(inspection, reply));
+                DataReply::Inspected(keeping_alive(&mut writer, answer).await?.map_err(|_| Error::Closed)?)
+            }
             DataRequest::Call(payload) => {
                 let outcome = keeping_alive(&mut writer, access.call(payload)).await?;
                 outcome.map_or_else(DataReply::Failed, DataReply::Returned)

@@ -27,7 +27,7 @@ pub(super) struct Session {
     uplink: Option<Uplink>,
     dialling: Option<AbortHandle>,
     /// `None` while it has a welcomed link.
-    away_since: Option<Instant>,
+    pub(super) away_since: Option<Instant>,
     leaving: bool,
     outbox: Vec<FromWorker>,
     next_heartbeat: Instant,
@@ -89,7 +89,8 @@ impl Shell {
             self.setup.scheduler = scheduler.clone();
         }
         self.dialer.set_scheduler(scheduler);
-        let (resumes, inventory) = (self.machine.cluster(), self.machine.inventory());
+        let (resumes, mut inventory) = (self.machine.cluster(), self.machine.inventory());
+        inventory.output = self.outlet.repeat();
         let mut spec = self.spec.clone();
         spec.time_left = spec.time_left.map(|left| left.saturating_sub(self.session.began.elapsed()));
         let hello = Hello::Worker(Box::new(WorkerHello { spec, resumes, inventory }));
@@ -104,8 +105,11 @@ impl Shell {
         };
         for message in messages {
             let welcome = if let ToWorker::Welcome { cluster } = message { Some(cluster) } else { None };
-            if let ToWorker::PeerGone(peer) = message {
-                self.dialer.forget(peer);
+            match message {
+                ToWorker::PeerGone(peer) => self.dialer.forget(peer),
+                ToWorker::OutputTaken(number) => self.outlet.taken(number),
+                ToWorker::Welcome { cluster } => self.resume_output(cluster),
+                _ => {}
             }
             self.feed(Event::Scheduler(message));
             if let Some(cluster) = welcome {

@@ -17,6 +17,7 @@ use super::{
     Ending, Life, Shared,
     ledger::{Ledger, News},
     life::hung_up,
+    pipes::Pipes,
 };
 use crate::{
     executor::{Event, Host},
@@ -27,11 +28,11 @@ const TICK: Duration = Duration::from_millis(1);
 /// How long an executor that is closing may take over its exit handlers.
 const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
-pub(super) async fn drive(shared: Arc<Shared>, host: Host, bell: Watched, mut life: Life) {
+pub(super) async fn drive(shared: Arc<Shared>, host: Host, bell: Watched, mut pipes: Pipes, mut life: Life) {
     let Some(control) = shared.with_ledger(|ledger| ledger.control.socket().clone()) else { return };
     let cause = tokio::select! {
         biased;
-        cause = listen(&shared, &host, &bell) => cause,
+        cause = listen(&shared, &host, &bell, &mut pipes) => cause,
         cause = life.ended(&control) => cause,
     };
     life.end().await;
@@ -42,6 +43,9 @@ pub(super) async fn drive(shared: Arc<Shared>, host: Host, bell: Watched, mut li
     let (rooms, work) = (std::mem::take(&mut ledger.rooms), ledger.work.socket().clone());
     let _ = shutdown(&control, Shutdown::Both);
     drop(ledger);
+    let mut chunks = pipes.read();
+    Pipes::attribute(&mut chunks, &started, &mut news.events);
+    pipes.relay(chunks).await;
     news.events.push(Event::Died { cause, started });
     host.report(news.events);
 
@@ -52,14 +56,15 @@ pub(super) async fn drive(shared: Arc<Shared>, host: Host, bell: Watched, mut li
 }
 
 /// Returns when the executor is to be ended, with the reason.
-async fn listen(shared: &Shared, host: &Host, bell: &Watched) -> String {
+async fn listen(shared: &Shared, host: &Host, bell: &Watched, pipes: &mut Pipes) -> String {
     let mut rooms = FuturesUnordered::new();
     let mut tick = pin!(sleep(TICK));
     let mut grace = pin!(sleep(Duration::ZERO));
     let mut woken = pin!(shared.wake.notified());
     let (mut closing, mut ticking, mut ticked) = (false, true, false);
+    let mut draining = false;
     loop {
-        let mut news = News::default();
+        let (mut news, mut chunks, hushed) = (News::default(), Vec::new(), host.is_hushed());
         let (read, full) = {
             let state = &mut *shared.state.lock();
             let (Some(ledger), false) = (&mut state.ledger, state.ending == Some(Ending::Now)) else {
@@ -68,7 +73,15 @@ async fn listen(shared: &Shared, host: &Host, bell: &Watched) -> String {
             if state.ending.is_some() && !std::mem::replace(&mut closing, true) {
                 grace.as_mut().reset(Instant::now() + CLOSE_GRACE);
             }
+            ledger.region.set_hushed(hushed);
+            if draining {
+                ledger.region.count_drain();
+                chunks = pipes.read();
+            }
             let mut read = ledger.read(&mut news);
+            if !chunks.is_empty() {
+                Pipes::attribute(&mut chunks, &ledger.running(), &mut news.events);
+            }
             if ticked && !news.any && !state.active {
                 ledger.region.set_asleep(true);
                 state.asleep = true;
@@ -88,6 +101,10 @@ async fn listen(shared: &Shared, host: &Host, bell: &Watched) -> String {
         if !news.events.is_empty() {
             host.report(news.events);
         }
+        if std::mem::take(&mut draining) {
+            pipes.relay(chunks).await;
+            shared.with_ledger(|ledger| ledger.region.count_drain());
+        }
         if let Err(error) = read {
             return format!("wrote over its link to the worker ({error})");
         }
@@ -98,6 +115,8 @@ async fn listen(shared: &Shared, host: &Host, bell: &Watched) -> String {
             biased;
             () = &mut grace, if closing => return "was killed by its worker".into(),
             Some((number, room)) = rooms.next() => drop(shared.with_ledger(|ledger| ledger.grant(number, room))),
+            () = pipes.written(), if !hushed => draining = true,
+            () = async { sleep(TICK).await }, if hushed => {}
             // Each ring is an edge, so the count need never be read.
             Ok(mut ready) = bell.readable() => ready.clear_ready(),
             () = &mut woken => woken.set(shared.wake.notified()),

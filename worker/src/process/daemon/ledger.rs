@@ -8,11 +8,11 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use whimbrel_protocol::{
     Blob, ClusterId, Digest,
-    message::{Failure, FailureKind, Function},
+    message::{Failure, FailureKind, Function, Stream},
 };
 
 use crate::{
-    executor::{Event, Input, InputValue, Job, MAX_JOBS, Output, Reply, Room, Ticket, Value},
+    executor::{Event, Input, InputValue, Job, MAX_JOBS, Output, Reply, Room, Ticket, Value, Wrote},
     process::{
         region::Region,
         socket::Outbox,
@@ -135,6 +135,14 @@ impl Ledger {
         self.jobs.get(&ticket).is_some_and(|&claim| self.region.withdraw(claim, ticket)) && self.end(ticket)
     }
 
+    /// The jobs that have started, and whose end has not been read.
+    pub(super) fn running(&self) -> Vec<Ticket> {
+        let started = self.jobs.iter().filter(|(ticket, claim)| !self.region.is_queued(**claim, **ticket));
+        let mut started: Vec<_> = started.map(|(ticket, _)| Ticket(*ticket)).collect();
+        started.sort_unstable();
+        started
+    }
+
     fn end(&mut self, ticket: u64) -> bool {
         self.jobs.remove(&ticket).map(|claim| self.free_claims.push(claim)).is_some()
     }
@@ -189,6 +197,27 @@ impl Ledger {
             Report::Seceded { ticket, seceded } => {
                 self.jobs.contains_key(&ticket).then_some(Event::Seceded { ticket: Ticket(ticket), seceded })
             }
+            Report::Wrote { ticket, stream, bytes, to_everyone } => {
+                let tickets = ticket.into_iter().map(Ticket).collect();
+                // A line is often written in several parts.
+                match news.events.last_mut() {
+                    Some(Event::Wrote(last))
+                        if (&last.tickets, last.stream, last.to_everyone)
+                            == (&tickets, stream, to_everyone)
+                            && stream != Stream::Event =>
+                    {
+                        last.bytes.extend_from_slice(&bytes);
+                        None
+                    }
+                    _ => Some(Event::Wrote(Box::new(Wrote {
+                        tickets,
+                        stream,
+                        bytes: bytes.to_vec(),
+                        to_everyone,
+                    }))),
+                }
+            }
+            Report::Sampled(samples) => Some(Event::Sampled(samples)),
             Report::NeedRoom { room, size_bytes } => {
                 news.needs.push((room, size_bytes));
                 None

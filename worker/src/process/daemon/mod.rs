@@ -5,6 +5,7 @@
 mod driver;
 mod ledger;
 mod life;
+mod pipes;
 
 use std::{io, os::unix::net::UnixStream, sync::Arc};
 
@@ -92,11 +93,12 @@ pub(super) fn launch(
     start: impl FnOnce(UnixStream) -> io::Result<Life>,
 ) -> Box<dyn Executor> {
     let shared = Arc::new(Shared::default());
-    let pid = match open(setup).and_then(|(ledger, bell, control)| Ok((ledger, bell, start(control)?))) {
-        Ok((ledger, bell, life)) => {
+    let pid = match open(setup).and_then(|(ledger, sources, control)| Ok((ledger, sources, start(control)?)))
+    {
+        Ok((ledger, (bell, pipes), life)) => {
             shared.state.lock().ledger = Some(ledger);
             let pid = life.pid();
-            tokio::spawn(driver::drive(shared.clone(), host.clone(), bell, life));
+            tokio::spawn(driver::drive(shared.clone(), host.clone(), bell, pipes, life));
             pid
         }
         Err(error) => {
@@ -110,20 +112,23 @@ pub(super) fn launch(
     Box::new(Handle { shared, host, pid })
 }
 
-fn open(setup: &Setup) -> io::Result<(Ledger, Watched, UnixStream)> {
+fn open(setup: &Setup) -> io::Result<(Ledger, (Watched, pipes::Pipes), UnixStream)> {
     let ((control, their_control), (work, their_work)) = (UnixStream::pair()?, UnixStream::pair()?);
     let ((region, region_file), bell) = (Region::create()?, linux::bell()?);
+    let (pipes, their_pipes) = pipes::Pipes::open()?;
     let mut control = Outbox::new(control);
     control.push(&Hello { release: RELEASE.into() });
-    for descriptor in
-        [region_file, bell.try_clone()?, their_work.into()].into_iter().chain(linux::own_pidfd())
+    for descriptor in [region_file, bell.try_clone()?, their_work.into()]
+        .into_iter()
+        .chain(their_pipes)
+        .chain(linux::own_pidfd())
     {
         control.attach(Arc::new(descriptor));
     }
     control.push(&Identity::from(setup));
     control.flush();
     let bell = watch(bell, Interest::READABLE)?;
-    Ok((Ledger::new(region, Outbox::new(work), control), bell, their_control))
+    Ok((Ledger::new(region, Outbox::new(work), control), (bell, pipes), their_control))
 }
 
 impl Executor for Handle {
@@ -179,6 +184,13 @@ impl Executor for Handle {
         self.shared.with_ledger(|ledger| {
             let request = ledger.request(Request::Call(reply));
             ledger.control.push(&Control::Call { request, payload });
+        });
+    }
+
+    fn stacks(&mut self, reply: Reply<Blob>) {
+        self.shared.with_ledger(|ledger| {
+            let request = ledger.request(Request::Call(reply));
+            ledger.control.push(&Control::Stacks(request));
         });
     }
 

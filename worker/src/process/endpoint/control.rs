@@ -99,6 +99,13 @@ impl Listener {
                 }
                 None
             }
+            Control::Stacks(request) => {
+                match &*endpoint.stack_handler.lock() {
+                    Some(handle) => handle(request),
+                    None => endpoint.answer(request, Ok(super::Written::Bytes(Blob::default()))),
+                }
+                None
+            }
             Control::Close => {
                 endpoint.slots.lock().closing = true;
                 Some(Order::Close)

@@ -3,6 +3,7 @@
 //! A slot thread calls [`Endpoint::take`] until that gives nothing, then [`Endpoint::wait`]. The first
 //! thread to wait reads the work socket itself, so a job reaches the thread that runs it in one wake-up.
 
+mod capture;
 mod control;
 mod intake;
 mod queue;
@@ -84,6 +85,7 @@ impl<T> Slots<T> {
     }
 }
 
+type StackHandler = Box<dyn Fn(u64) + Send>;
 type Grant = Result<Segment, Arc<Failure>>;
 
 /// `T` is an object of the runtime: a loaded function or a resident. It is dropped on any thread and
@@ -91,6 +93,8 @@ type Grant = Result<Segment, Arc<Failure>>;
 pub struct Endpoint<T> {
     pub identity: Identity,
     owns_process: bool,
+    capture: Option<capture::Capture>,
+    stack_handler: Mutex<Option<StackHandler>>,
     reporter: Reporter,
     work: OwnedFd,
     intake: Mutex<Intake<T>>,
@@ -122,6 +126,9 @@ impl<T: Send + Sync + 'static> Endpoint<T> {
         let identity: Identity = listener.next()?;
         let region = Region::map(&listener.inbox.descriptor()?)?;
         let (bell, work) = (listener.inbox.descriptor()?, listener.inbox.descriptor()?);
+        let mut pipe = || listener.inbox.descriptor();
+        let pipes = [pipe()?, pipe()?, pipe()?, pipe()?];
+        let capture = (owns_process && false).then(|| capture::Capture::begin(pipes)).transpose()?;
         listener.daemon = listener.inbox.descriptor().ok();
 
         let slots =
@@ -129,6 +136,8 @@ impl<T: Send + Sync + 'static> Endpoint<T> {
         let endpoint = Arc::new(Self {
             identity,
             owns_process,
+            capture,
+            stack_handler: Mutex::default(),
             reporter: Reporter::new(region, bell),
             work,
             intake: Mutex::new(Intake::new()),
@@ -160,6 +169,7 @@ impl<T> Endpoint<T> {
             linux::end_process_tree(i32::from(!expected));
         }
         self.reporter.closed.store(true, Relaxed);
+        self.stack_handler.lock().take();
         self.grants.lock().clear();
         let mut slots = self.slots.lock();
         (slots.closing, slots.queue) = (true, Queue::new());

@@ -48,7 +48,7 @@ impl Reporter {
         drop(frame);
 
         let urgent = match report {
-            Report::Started(_) => false,
+            Report::Started(_) | Report::Wrote { .. } => false,
             Report::Finished { .. } | Report::Failed { .. } | Report::Bounced(_) => self.region.count_down(),
             _ => true,
         };
