@@ -8,9 +8,10 @@ fn every_future_ends_rightly_and_every_table_empties() {
     for seed in 0..400 {
         let summary = simulate(seed, false).unwrap_or_else(|fault| panic!("{fault}"));
         total.futures_checked += summary.futures_checked;
+        total.gangs_started += summary.gangs_started;
         total.faults.extend(summary.faults);
     }
-    assert!(total.futures_checked > 4000, "{total:?}");
+    assert!(total.futures_checked > 4000 && total.gangs_started > 400, "{total:?}");
     assert_eq!(total.faults.len(), 15, "a kind of fault was never injected: {total:?}");
 }
 

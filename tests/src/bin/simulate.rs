@@ -18,12 +18,13 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    let (mut failed, mut steps, mut futures, mut faults) = (0, 0, 0, BTreeMap::new());
+    let (mut failed, mut steps, mut futures, mut gangs, mut faults) = (0, 0, 0, 0, BTreeMap::new());
     for seed in args.first..args.first + args.seeds {
         match simulate(seed, args.trace) {
             Ok(summary) => {
                 steps += summary.steps;
                 futures += summary.futures_checked;
+                gangs += summary.gangs_started;
                 summary
                     .faults
                     .into_iter()
@@ -36,7 +37,7 @@ fn main() -> ExitCode {
         }
     }
     println!(
-        "{} seeds, {failed} failed: {steps} steps, {futures} futures checked, faults {faults:?}",
+        "{} seeds, {failed} failed: {steps} steps, {futures} futures checked, {gangs} gangs started, faults {faults:?}",
         args.seeds
     );
     if failed == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE }

@@ -17,11 +17,12 @@ use super::{
     Action, Check, FAULT_PHASE, WorkerAction, World, executors::number_in, network::End, oracle::NodeId,
 };
 
-const RUNTIMES: [(Runtime, &str); 4] = [
+const RUNTIMES: [(Runtime, &str); 5] = [
     (Runtime::Python, "python"),
     (Runtime::Native, "native"),
     (Runtime::Constant, "constant"),
     (Runtime::Scattered, "data"),
+    (Runtime::List, "gang"),
 ];
 
 #[derive(Clone, Debug)]
@@ -231,6 +232,12 @@ impl World {
         if busy {
             let ops = (0..self.rng.usize(1..10)).filter_map(|_| self.invent_op(index)).collect();
             self.send_batch(index, ops);
+            if let Some(mut ranks) = (self.rng.u8(..3) == 0).then(|| self.invent_gang(index)).flatten() {
+                // A batch may end anywhere.
+                let rest = ranks.split_off(self.rng.usize(..ranks.len()));
+                self.send_batch(index, ranks);
+                self.send_batch(index, rest);
+            }
             self.invent_request(index);
         }
         let pause = Duration::from_millis(self.rng.u64(..1200));
@@ -239,7 +246,7 @@ impl World {
     }
 
     /// One of the client's holds, most often a recent one.
-    fn pick_hold(&mut self, index: usize) -> Option<(HoldId, NodeId)> {
+    pub(super) fn pick_hold(&mut self, index: usize) -> Option<(HoldId, NodeId)> {
         let holds = &self.clients[index].holds;
         let among = if self.rng.bool() { holds.len().min(2) } else { holds.len() };
         let back = self.rng.choice(0..among)?;
@@ -294,6 +301,9 @@ impl World {
     fn invent_row(&mut self, index: usize, again: bool) -> Option<Op> {
         let (node, inputs): (_, Vec<HoldId>) = if again {
             let node = NodeId(self.rng.choice(0..self.oracle.nodes.len())?);
+            if self.oracle[node].options.gang.is_some() {
+                return None;
+            }
             let hold_of = |input: &NodeId| {
                 self.clients[index].holds.iter().find(|(_, (held, _))| held == input).map(|(hold, _)| *hold)
             };
@@ -303,11 +313,23 @@ impl World {
             let (holds, nodes) = (0..count).filter_map(|_| self.pick_hold(index)).unzip();
             (self.oracle.invent(&mut self.rng, nodes, self.faults.unruly_tasks), holds)
         };
+        Some(self.submission(index, node, inputs)?.1)
+    }
+
+    /// The hold on a rank is only for naming it to its gang.
+    pub(super) fn submission(
+        &mut self,
+        index: usize,
+        node: NodeId,
+        inputs: Vec<HoldId>,
+    ) -> Option<(HoldId, Op)> {
         let (client, spec) = (&mut self.clients[index], &self.oracle[node]);
         client.last_serial += 1;
         let hold = HoldId::new(client.session?.1, client.last_serial);
-        let watched = spec.runtime == Runtime::Scattered || self.rng.u8(..4) > 0;
-        client.holds.insert(hold, (node, if watched { Standing::Pending } else { Standing::Unwatched }));
+        let watched = spec.rank.is_none() && (spec.runtime == Runtime::Scattered || self.rng.u8(..4) > 0);
+        if spec.rank.is_none() {
+            client.holds.insert(hold, (node, if watched { Standing::Pending } else { Standing::Unwatched }));
+        }
         let row = Row {
             hold,
             key: if spec.pure { KeySpec::Token(Digest(1, node.0 as u64)) } else { KeySpec::Unique },
@@ -316,7 +338,7 @@ impl World {
             inputs: inputs.into(),
             watched,
         };
-        Some(Op::Submit { options: spec.options.clone(), rows: vec![row] })
+        Some((hold, Op::Submit { options: spec.options.clone(), rows: vec![row] }))
     }
 
     fn invent_request(&mut self, index: usize) {

@@ -7,13 +7,15 @@ use std::{
 
 use whimbrel_protocol::{
     TaskId,
-    message::{Failure, FailureKind, ResultInfo},
+    message::{Failure, FailureKind, GPU, Rank, ResultInfo, Runtime},
 };
-use whimbrel_worker::machine::{Dispatch, Event, Lane, Report, Supply, Ticket};
+use whimbrel_worker::machine::{Dispatch, Event, Grant, Lane, Report, Supply, Ticket};
 
 use super::{
     Action, Check, WorkerAction, World,
+    gangs::{ECHO, Meeting, marked},
     oracle::{Behaviour, NodeId},
+    workers::RESOURCE,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -44,11 +46,21 @@ struct Job {
     node: NodeId,
     /// Each a value, or the job that makes it.
     inputs: Vec<Result<u64, Ticket>>,
+    grant: Option<Grant>,
+    interrupted: bool,
+}
+
+impl Job {
+    fn rank(&self) -> Option<&Rank> {
+        self.grant.as_ref()?.rank.as_deref()
+    }
 }
 
 #[derive(Default)]
 struct Executor {
     ready: bool,
+    /// Present for as long as a dedicated executor lives.
+    grant: Option<Grant>,
     queue: VecDeque<Job>,
     running: Vec<Job>,
     outputs: BTreeMap<Ticket, u64>,
@@ -59,6 +71,31 @@ struct Executor {
 pub(super) struct Executors(BTreeMap<Lane, Executor>);
 
 impl Executors {
+    /// Those that live and can be killed.
+    pub(super) fn processes(&self) -> Vec<Lane> {
+        let live =
+            self.0.iter().filter(|(lane, executor)| **lane == Lane::Python || executor.grant.is_some());
+        live.map(|(lane, _)| *lane).collect()
+    }
+
+    pub(super) fn ranks(&self) -> impl Iterator<Item = &Rank> {
+        self.0.values().flat_map(|executor| &executor.running).filter_map(Job::rank)
+    }
+
+    /// A device goes to another executor only once the last on it has ended.
+    fn check_devices(&self) -> Check {
+        let mut owners = BTreeMap::new();
+        for (lane, executor) in &self.0 {
+            let grants = executor.grant.iter().chain(executor.running.iter().flat_map(|job| &job.grant));
+            for device in grants.flat_map(|grant| &grant.devices) {
+                if owners.insert(device, lane).is_some_and(|other| other != lane) {
+                    return Err(format!("two executors have device {device}"));
+                }
+            }
+        }
+        Ok(())
+    }
+
     /// All that was sent and has not been reported on, since any of it may start at any moment.
     pub(super) fn tasks(&self) -> impl Iterator<Item = TaskId> {
         self.0
@@ -96,6 +133,12 @@ impl World {
         self.plan(delay, Action::Worker(worker, WorkerAction::Launched(lane)));
     }
 
+    pub(super) fn dedicate(&mut self, worker: usize, lane: Lane, grant: Grant) -> Check {
+        self.launch(worker, lane);
+        self.executor(worker, lane).grant = Some(grant);
+        self.workers[worker].executors.check_devices()
+    }
+
     pub(super) fn executor_ready(&mut self, worker: usize, lane: Lane) {
         self.executor(worker, lane).ready = true;
         self.report(worker, lane, Report::Ready { versions: BTreeMap::new() }, None);
@@ -103,10 +146,21 @@ impl World {
     }
 
     pub(super) fn send_job(&mut self, worker: usize, dispatch: Dispatch) -> Check {
-        let Dispatch { lane, ticket, task, arguments, inputs, .. } = dispatch;
+        let Dispatch { lane, ticket, task, arguments, inputs, grant, .. } = dispatch;
         let node = NodeId(number_in(&arguments)? as usize);
+        let stored =
+            |input: TaskId| self.workers[worker].store.get(&input).ok_or("a job's input is not in the store");
+        let resolve = |(input, supply)| match supply {
+            Supply::Stored => Ok(Ok(stored(input)?.number)),
+            Supply::Inline(bytes) => number_in(&bytes).map(Ok),
+            Supply::Prior(ticket) => Ok(Err(ticket)),
+        };
+        let inputs: Vec<_> = inputs.into_iter().map(resolve).collect::<Result<_, String>>()?;
         if lane == Lane::Constant {
-            let value = self.oracle.run(node, &[]);
+            let value = match self.oracle[node].runtime {
+                Runtime::List => self.oracle.list(node, &Vec::from_iter(inputs.into_iter().flatten()))?,
+                _ => self.oracle.run(node, &[]),
+            };
             self.report(
                 worker,
                 lane,
@@ -115,15 +169,9 @@ impl World {
             );
             return Ok(());
         }
-        let stored =
-            |input: TaskId| self.workers[worker].store.get(&input).ok_or("a job's input is not in the store");
-        let resolve = |(input, supply)| match supply {
-            Supply::Stored => Ok(Ok(stored(input)?.number)),
-            Supply::Inline(bytes) => number_in(&bytes).map(Ok),
-            Supply::Prior(ticket) => Ok(Err(ticket)),
-        };
-        let inputs = inputs.into_iter().map(resolve).collect::<Result<_, String>>()?;
-        self.executor(worker, lane).queue.push_back(Job { ticket, task, node, inputs });
+        let executor = self.executor(worker, lane);
+        let grant = grant.map(|grant| *grant).or(executor.grant.clone());
+        executor.queue.push_back(Job { ticket, task, node, inputs, grant, interrupted: false });
         self.start_jobs(worker, lane);
         self.check_bookings(worker)
     }
@@ -151,7 +199,9 @@ impl World {
                 self.report(worker, lane, Report::Bounced(ticket), None);
                 continue;
             }
+            let rank = job.rank().cloned();
             executor.running.push(job);
+            rank.iter().for_each(|rank| self.oracle.attempts.start(rank));
             self.report(worker, lane, Report::Started(ticket), None);
             self.plan(
                 self.oracle[node].duration,
@@ -172,10 +222,25 @@ impl World {
                 .map(|job| &self.oracle[job.node].options)
         };
         let slots: u32 = running().map(|options| options.booking.slots).sum();
-        let licences = running().filter(|options| !options.booking.resources.is_empty()).count();
+        let amount = |resources: &[(String, f64)], name| -> f64 {
+            resources.iter().filter(|(other, _)| other == name).map(|(_, amount)| amount).sum()
+        };
+        let is_overbooked = |name| {
+            running().map(|options| amount(&options.booking.resources, name)).sum::<f64>()
+                > amount(&worker.spec.resources, name)
+        };
+        for job in worker.executors.0.values().flat_map(|executor| &executor.running) {
+            let gpus = amount(&self.oracle[job.node].options.booking.resources, GPU);
+            if gpus > 0.0
+                && job.grant.as_ref().is_none_or(|grant| grant.devices.len() != gpus.ceil() as usize)
+            {
+                return Err(format!("task {} booked GPU={gpus}, and has {:?}", job.task.0, job.grant));
+            }
+        }
+        worker.executors.check_devices()?;
         let misplaced =
             running().any(|options| options.workers.iter().any(|host| *host != worker.spec.hostname));
-        if slots > worker.spec.slots || licences > worker.spec.resources.len() || misplaced {
+        if slots > worker.spec.slots || is_overbooked(RESOURCE) || is_overbooked(GPU) || misplaced {
             return Err(format!("{} runs {:?}", worker.spec.name, running().collect::<Vec<_>>()));
         }
         Ok(())
@@ -185,23 +250,35 @@ impl World {
         let running = &self.workers[worker].executors.0[&lane].running;
         let Some(position) = running.iter().position(|job| job.ticket == ticket) else { return Ok(()) };
         let (task, node) = (running[position].task, running[position].node);
+        match running[position].rank().map_or(Meeting::GoesOn, |rank| self.oracle.attempts.meet(rank)) {
+            Meeting::GoesOn => {}
+            // Nothing can kill a Rust function, so one that waits looks whether it is to stop.
+            Meeting::Waits if running[position].interrupted && lane == Lane::Native => {
+                return self.job_fails(worker, lane, position, FailureKind::Raised, "interrupted");
+            }
+            Meeting::Waits => {
+                self.plan(
+                    Duration::from_millis(100),
+                    Action::Worker(worker, WorkerAction::JobEnds(lane, ticket)),
+                );
+                return Ok(());
+            }
+            Meeting::Echoes => return self.job_fails(worker, lane, position, FailureKind::Echo, ECHO),
+        }
         let behaviour = self.oracle.behaviour(node, task)?;
         if behaviour == Behaviour::Crashes {
             self.kill_executor(worker, lane, true);
             return Ok(());
         }
-        let job = self.executor(worker, lane).running.remove(position);
         if behaviour == Behaviour::Raises {
-            self.report(
-                worker,
-                lane,
-                Report::Failed { ticket, failure: Failure::shared(FailureKind::Raised, "it raised") },
-                None,
-            );
-        } else if let Some(failure) = self.workers[worker].lacks_room(self.now, self.oracle[node].value) {
+            return self.job_fails(worker, lane, position, FailureKind::Raised, "it raised");
+        }
+        let job = self.executor(worker, lane).running.remove(position);
+        if let Some(failure) = self.workers[worker].lacks_room(self.now, self.oracle[node].value) {
             self.report(worker, lane, Report::Failed { ticket, failure }, None);
         } else {
-            let value = self.oracle.run(node, &job.inputs.into_iter().flatten().collect::<Vec<_>>());
+            let value = self.oracle.run(node, &job.inputs.iter().flatten().copied().collect::<Vec<_>>());
+            let value = marked(value, job.rank());
             if value.is_small() {
                 self.executor(worker, lane).outputs.insert(ticket, value.number);
             }
@@ -217,6 +294,26 @@ impl World {
         self.check_bookings(worker)
     }
 
+    fn job_fails(
+        &mut self,
+        worker: usize,
+        lane: Lane,
+        position: usize,
+        kind: FailureKind,
+        message: &str,
+    ) -> Check {
+        let job = self.executor(worker, lane).running.remove(position);
+        job.rank().into_iter().for_each(|rank| self.oracle.attempts.abandon(rank));
+        self.report(
+            worker,
+            lane,
+            Report::Failed { ticket: job.ticket, failure: Failure::shared(kind, message) },
+            None,
+        );
+        self.start_jobs(worker, lane);
+        self.check_bookings(worker)
+    }
+
     pub(super) fn withdraw(&mut self, worker: usize, lane: Lane, ticket: Ticket) -> Option<Event> {
         let queue = &mut self.executor(worker, lane).queue;
         queue.remove(queue.iter().position(|job| job.ticket == ticket)?);
@@ -228,17 +325,13 @@ impl World {
     pub(super) fn interrupt(&mut self, worker: usize, lane: Lane, ticket: Ticket) -> Check {
         let heeds = self.rng.bool();
         let running = &mut self.executor(worker, lane).running;
-        if let Some(position) = running.iter().position(|job| job.ticket == ticket).filter(|_| heeds) {
-            running.remove(position);
-            self.report(
-                worker,
-                lane,
-                Report::Failed { ticket, failure: Failure::shared(FailureKind::Raised, "interrupted") },
-                None,
-            );
-            self.start_jobs(worker, lane);
+        let Some(position) = running.iter().position(|job| job.ticket == ticket) else { return Ok(()) };
+        running[position].interrupted = true;
+        if heeds {
+            self.job_fails(worker, lane, position, FailureKind::Raised, "interrupted")
+        } else {
+            Ok(())
         }
-        self.check_bookings(worker)
     }
 
     /// `by_accident` says that the worker did not ask for it.
@@ -249,6 +342,7 @@ impl World {
         }
         let Executor { running, reports, .. } = std::mem::take(executor);
         executor.reports = reports;
+        running.iter().filter_map(Job::rank).for_each(|rank| self.oracle.attempts.abandon(rank));
         self.oracle.executor_lost(running.iter().map(|job| job.task).filter(|_| by_accident));
         let is_its_launch = |action: &Action| matches!(action, Action::Worker(at, WorkerAction::Launched(of)) if (*at, *of) == (worker, lane));
         self.agenda.retain(|_, action| !is_its_launch(action));

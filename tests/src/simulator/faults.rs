@@ -112,7 +112,10 @@ impl World {
                 self.feed(index, Event::Leave, None)?;
                 self.tick_worker(index)?;
             }
-            Kind::KillExecutor => self.kill_executor(index, Lane::Python, true),
+            Kind::KillExecutor => {
+                let lane = self.rng.choice(worker.executors.processes()).unwrap_or(Lane::Python);
+                self.kill_executor(index, lane, true);
+            }
             Kind::KillWorker | Kind::LoseHost => {
                 worker.vanished = kind == Kind::LoseHost;
                 self.end_worker(index);
@@ -138,10 +141,12 @@ impl World {
             Kind::Outgrow => {
                 self.oracle.outgrown += 1;
                 self.oracle.executor_lost(worker.executors.tasks());
-                self.worker_acts(
-                    index,
-                    WorkerAction::Feed(Event::OverLimit(Failure::shared(FailureKind::Memory, "too large"))),
-                )?;
+                let failure = Failure::shared(FailureKind::Memory, "too large");
+                let event = match self.rng.choice(worker.executors.processes()) {
+                    Some(lane @ Lane::Dedicated(_)) => Event::DedicatedOverLimit(lane, failure),
+                    _ => Event::OverLimit(failure),
+                };
+                self.worker_acts(index, WorkerAction::Feed(event))?;
             }
             Kind::DamageSpill => {
                 if let Some(task) = self.rng.choice(worker.store.keys().copied()) {

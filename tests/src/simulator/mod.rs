@@ -8,6 +8,7 @@
 mod clients;
 mod executors;
 mod faults;
+mod gangs;
 mod network;
 mod oracle;
 mod scheduler;
@@ -58,6 +59,8 @@ enum WorkerAction {
     Heartbeat,
     Timer,
     Launched(Lane),
+    Closed(Lane),
+    Evacuated(Lane, TaskId),
     JobEnds(Lane, Ticket),
     ReadReports(Lane),
     Fetched(FetchId, WorkerId, Vec<TaskId>),
@@ -70,6 +73,7 @@ enum WorkerAction {
 pub struct Summary {
     pub steps: u64,
     pub futures_checked: u64,
+    pub gangs_started: u64,
     /// How often each kind of fault was injected.
     pub faults: BTreeMap<&'static str, u64>,
 }

@@ -11,10 +11,10 @@ use std::{
 use fastrand::Rng;
 use whimbrel_protocol::{
     TaskId,
-    message::{Failure, FailureKind, Options, Runtime},
+    message::{Failure, FailureKind, GPU, Options, Runtime},
 };
 
-use super::{Check, executors::Value, scheduler::ALLOWED_FAILURES, workers::RESOURCE};
+use super::{Check, executors::Value, gangs::Attempts, scheduler::ALLOWED_FAILURES, workers::RESOURCE};
 
 /// A computation. Several tasks may stand for one, when its key is submitted anew.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -43,6 +43,8 @@ pub(super) struct Node {
     /// It was released or retried, so running again is no fault.
     pub let_go: bool,
     pub value: Value,
+    /// Its gang, and its number there.
+    pub rank: Option<(NodeId, u32)>,
 }
 
 #[derive(Default)]
@@ -58,6 +60,7 @@ pub(super) struct Oracle {
     /// How often an executor has passed its memory limit.
     pub outgrown: u32,
     pub restarted: bool,
+    pub attempts: Attempts,
     stumbled: BTreeSet<NodeId>,
     ended: BTreeSet<TaskId>,
     /// How often each task was under way when its executor or worker was lost.
@@ -95,6 +98,7 @@ impl Oracle {
             1 => options.workers = vec![format!("host-{}", rng.u8(..2))],
             2 => options.booking.resources = vec![(RESOURCE.into(), 1.0)],
             3 => options.booking.slots = 2,
+            4..=5 => options.booking.resources = vec![(GPU.into(), [0.5, 1.0, 1.0, 2.0][rng.usize(..4)])],
             _ => {}
         }
         let mut duration =
@@ -106,7 +110,8 @@ impl Oracle {
         let value = Value {
             number: mix(id, &inputs.iter().map(|&input| self[input].value.number).collect::<Vec<_>>()),
             size_bytes: [8, 8, 100_000, 50_000_000][rng.usize(..4)],
-            resident: runtime == Runtime::Python && rng.u8(..12) == 0,
+            resident: runtime == Runtime::Python
+                && rng.u8(..if options.booking.resources.is_empty() { 12 } else { 2 }) == 0,
         };
         let (pure, options) = (rng.bool(), options.into());
         self.nodes.push(Node {
@@ -120,6 +125,7 @@ impl Oracle {
             kept: false,
             let_go: false,
             value,
+            rank: None,
         });
         id
     }
@@ -131,15 +137,12 @@ impl Oracle {
 
     /// How this attempt ends. It is a fault for a task to end twice with no cause.
     pub(super) fn behaviour(&mut self, node: NodeId, task: TaskId) -> Result<Behaviour, String> {
+        let held = &self.nodes[self[node].rank.map_or(node, |(gang, _)| gang).0];
+        let let_go = self[node].let_go || held.let_go || held.cancelled;
         match self.nodes[node.0].behaviour {
             Behaviour::Stumbles if self.stumbled.insert(node) => Ok(Behaviour::Raises),
             Behaviour::Crashes => Ok(Behaviour::Crashes),
-            _ if !self.ended.insert(task)
-                && !self.lossy
-                && !self.retired
-                && !self[node].let_go
-                && !self[node].cancelled =>
-            {
+            _ if !self.ended.insert(task) && !self.lossy && !self.retired && !let_go => {
                 Err(format!("task {} ran again, though nothing was lost", task.0))
             }
             behaviour => Ok(behaviour),
@@ -170,6 +173,7 @@ impl Oracle {
     pub(super) fn check_failure(&self, node: NodeId, failure: &Failure, workers_dropped: bool) -> Check {
         let any = |test: &dyn Fn(&Node) -> bool| self.lineage(node).any(test);
         let excused = match failure.kind {
+            _ if failure.rank.is_some() => any(&|node| self.excuses_rank(node, failure, workers_dropped)),
             // A full disk can use up the retry that a stumble needs.
             FailureKind::Raised => any(&|node| {
                 node.behaviour == Behaviour::Raises

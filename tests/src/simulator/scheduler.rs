@@ -117,6 +117,7 @@ impl World {
         let mut instructions = Vec::new();
         machine.flush(&mut instructions);
         machine.validate().map_err(|fault| format!("in the scheduler, {fault}"))?;
+        self.check_gangs_start_whole(&instructions)?;
         for instruction in instructions {
             self.carry_out(instruction)?;
         }

@@ -8,7 +8,7 @@ use std::{
 
 use whimbrel_protocol::{
     Address, TaskId, WorkerId,
-    message::{Contact, Failure, FailureKind, FromWorker, ToWorker, Usage, WorkerHello, WorkerSpec},
+    message::{Contact, Failure, FailureKind, FromWorker, GPU, ToWorker, Usage, WorkerHello, WorkerSpec},
 };
 use whimbrel_scheduler::machine::{self as scheduler, LinkId};
 use whimbrel_worker::machine::{Config, Event, FetchId, Instruction, Machine};
@@ -76,6 +76,7 @@ impl World {
     pub(super) fn start_worker(&mut self, host: usize) -> Check {
         let index = self.workers.len();
         let id = WorkerId(uuid::Uuid::from_u128(self.rng.u128(..)));
+        let gpus = [2, 1, 0, 0][host];
         let spec = WorkerSpec {
             contact: Contact { id, address: Address::tcp(format!("host-{host}"), index as u16), local: None },
             name: format!("worker-{index}"),
@@ -83,13 +84,17 @@ impl World {
             pid: 0,
             slots: [2, 1, 3, 1][host],
             memory_limit_bytes: None,
-            resources: if host < 2 { vec![(RESOURCE.into(), 1.0)] } else { Vec::new() },
+            resources: if host < 2 {
+                vec![(RESOURCE.into(), 1.0), (GPU.into(), gpus.into())]
+            } else {
+                Vec::new()
+            },
             runs_python: true,
             native_functions: vec!["native".into()],
             local_directory: String::new(),
             time_left: None,
         };
-        let machine = Machine::new(Config { slots: spec.slots, runs_python: true, can_kill: true, gpus: 0 });
+        let machine = Machine::new(Config { slots: spec.slots, runs_python: true, can_kill: true, gpus });
         let (store, executors, frozen_until, cut_off_until, fetches) = Default::default();
         self.workers.push(Worker {
             spec,
@@ -118,6 +123,7 @@ impl World {
         let Some(machine) = worker.machine.take() else { return };
         self.oracle.worker_lost(machine.inventory().attempts.iter().map(|(task, ..)| *task));
         worker.store.clear();
+        worker.executors.ranks().for_each(|rank| self.oracle.attempts.abandon(rank));
         let (host, noticed) = (worker.host, Duration::from_millis(if worker.vanished { 60_000 } else { 10 }));
         if let Some(link) = worker.link {
             self.cut(link, noticed);
@@ -172,6 +178,14 @@ impl World {
             }
             WorkerAction::Timer => worker.timer = worker.timer.filter(|timer| *timer > self.now),
             WorkerAction::Launched(lane) => self.executor_ready(index, lane),
+            WorkerAction::Closed(lane) => self.kill_executor(index, lane, false),
+            WorkerAction::Evacuated(lane, task) => {
+                let value = worker.store.get(&task).filter(|_| worker.executors.processes().contains(&lane));
+                if let Some(value) = value.map(|value| Value { resident: false, ..*value }) {
+                    let outcome = worker.lacks_room(self.now, value).map_or(Ok(value.info()), Err);
+                    self.feed(index, Event::Evacuated { lane, task, outcome }, Some(value))?;
+                }
+            }
             WorkerAction::JobEnds(lane, ticket) => self.job_ends(index, lane, ticket)?,
             WorkerAction::ReadReports(lane) => self.read_reports(index, lane)?,
             WorkerAction::Fetched(fetch, peer, tasks) => self.fetched(index, fetch, peer, tasks)?,
@@ -265,8 +279,14 @@ impl World {
                 Instruction::Interrupt(lane, ticket) => self.interrupt(index, lane, ticket)?,
                 Instruction::Kill(lane) => self.kill_executor(index, lane, false),
                 Instruction::Forget(_) => {}
-                Instruction::Dedicate { .. } | Instruction::Evacuate(..) | Instruction::Close(_) => {
-                    return Err("a worker dedicated an executor with no cause".into());
+                Instruction::Dedicate { lane, grant, .. } => self.dedicate(index, lane, grant)?,
+                Instruction::Evacuate(lane, task) => {
+                    let delay = self.up_to(Duration::from_millis(100));
+                    self.plan(delay, Action::Worker(index, WorkerAction::Evacuated(lane, task)));
+                }
+                Instruction::Close(lane) => {
+                    let delay = self.up_to(Duration::from_millis(500));
+                    self.plan(delay, Action::Worker(index, WorkerAction::Closed(lane)));
                 }
                 Instruction::Fetch { id, peer, tasks } => {
                     worker.fetches.insert(id);
