@@ -172,11 +172,11 @@ def test_the_scheduler_file_is_private_and_leads_a_client_there(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "named"),
     [
-        ({"security": True}, NotImplementedError, "security"),
+        ({"security": "yes"}, TypeError, "security"),
         ({"preload": ["x"]}, NotImplementedError, "preload"),
         ({"scheduler_kwargs": {"jupyter": True}}, NotImplementedError, "jupyter"),
         ({"nthread": 0}, NotImplementedError, "nthread"),
-        ({"protocol": "ucx"}, ValueError, "ucx"),
+        ({"protocol": "ws"}, ValueError, "ws"),
         ({"n_workers": -1}, ValueError, "n_workers"),
         ({"threads_per_worker": 1.5}, TypeError, "threads_per_worker"),
         ({"memory_limit": "plenty"}, ValueError, "plenty"),

@@ -62,9 +62,11 @@ if TYPE_CHECKING:
     from whimbrel._plugins import UploadFile as UploadFile
     from whimbrel._plugins import WorkerPlugin as WorkerPlugin
     from whimbrel._progress import progress as progress
+    from whimbrel._security import Security as Security
     from whimbrel._waiting import as_completed as as_completed
     from whimbrel._waiting import fire_and_forget as fire_and_forget
     from whimbrel._waiting import wait as wait
+    from whimbrel.comm import connect as connect
 
 # The private module that defines each public name.
 _MODULES = {
@@ -120,6 +122,8 @@ _MODULES = {
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",
     "Nanny": "_cluster.worker",
+    "Security": "_security",
+    "connect": "comm",
     "install": "_compat.alias",
     "Status": "_compat.names",
     "TimeoutError": "_compat.names",
@@ -134,10 +138,8 @@ _MODULES |= dict.fromkeys(
     (
         "CompatibleExecutor",
         "NannyPlugin",
-        "Security",
         "SpecCluster",
         "SubprocessCluster",
-        "connect",
         "get_task_metadata",
         "get_task_stream",
         "performance_report",
@@ -151,6 +153,8 @@ if not TYPE_CHECKING:
     __all__ = sorted(name for name in _MODULES if not name.startswith("_"))
 
     def __getattr__(name):
+        if name == "comm":
+            return __import__("whimbrel.comm", fromlist=["connect"])
         if name not in _MODULES:
             raise AttributeError(f"module 'whimbrel' has no attribute {name!r}")
         module = __import__(f"whimbrel.{_MODULES[name]}", fromlist=[name])

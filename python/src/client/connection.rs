@@ -27,7 +27,10 @@ use super::{
     secret,
     submit::{self, Call, Keys},
 };
-use crate::runtime::{self, Origin};
+use crate::{
+    credentials::Credentials,
+    runtime::{self, Origin},
+};
 
 /// So many functions stay defined after their last use, so that a loop does not send them again.
 const RECENT_FUNCTIONS: usize = 8;
@@ -113,16 +116,32 @@ impl Connection {
 
 #[pymethods]
 impl Connection {
+    /// Whether this process runs tasks for the scheduler there, and so has all that it takes to connect.
     #[staticmethod]
-    fn open(client: &Bound<'_, PyAny>, address: &str, timeout: f64) -> PyResult<Operation> {
+    fn works_for(py: Python<'_>, address: &str) -> bool {
+        address.parse().is_ok_and(|address| secret::known(py, &address).is_some())
+    }
+
+    #[staticmethod]
+    fn open(
+        client: &Bound<'_, PyAny>,
+        address: &str,
+        timeout: f64,
+        credentials: Option<&Credentials>,
+    ) -> PyResult<Operation> {
         let address = address.parse::<Address>().map_err(|error| PyValueError::new_err(error.to_string()))?;
-        let secret = secret::find(client.py(), Some(&address))?;
+        let secret = secret::find(client.py(), Some(&address), credentials)?;
         Self::opening(client, async move { Ok(address) }, secret, duration(timeout)?)
     }
 
     /// Waits for the file too, since a scheduler may be starting at the same time.
     #[staticmethod]
-    fn open_file(client: &Bound<'_, PyAny>, path: PathBuf, timeout: f64) -> PyResult<Operation> {
+    fn open_file(
+        client: &Bound<'_, PyAny>,
+        path: PathBuf,
+        timeout: f64,
+        credentials: Option<&Credentials>,
+    ) -> PyResult<Operation> {
         let timeout = duration(timeout)?;
         let read = async move {
             let start = Instant::now();
@@ -142,7 +161,7 @@ impl Connection {
                 }
             }
         };
-        Self::opening(client, read, secret::find(client.py(), None)?, timeout)
+        Self::opening(client, read, secret::find(client.py(), None, credentials)?, timeout)
     }
 
     #[getter(client)]

@@ -16,17 +16,17 @@ use crate::{
 };
 
 /// A value whose threads exist only in the process that made it.
-pub(super) struct Hosted<T> {
+pub(crate) struct Hosted<T> {
     value: Arc<T>,
     origin: Origin,
 }
 
 impl<T: Send + Sync + 'static> Hosted<T> {
-    pub(super) fn new(value: impl Into<Arc<T>>) -> Self {
+    pub(crate) fn new(value: impl Into<Arc<T>>) -> Self {
         Self { value: value.into(), origin: Origin::here() }
     }
 
-    pub(super) fn get(&self) -> PyResult<&Arc<T>> {
+    pub(crate) fn get(&self) -> PyResult<&Arc<T>> {
         if self.origin.is_here() {
             Ok(&self.value)
         } else {
@@ -37,7 +37,7 @@ impl<T: Send + Sync + 'static> Hosted<T> {
     }
 
     /// For reading what never changes, which is safe after a fork too.
-    pub(super) fn peek(&self) -> &T {
+    pub(crate) fn peek(&self) -> &T {
         &self.value
     }
 

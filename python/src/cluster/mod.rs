@@ -14,6 +14,8 @@ use std::{ffi::OsString, fmt::Display, path::PathBuf};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use whimbrel_protocol::Address;
 
+pub(crate) use self::hosted::Hosted;
+
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<fleet::FleetHandle>()?;
     module.add_class::<fleet::RemoteScheduler>()?;
@@ -67,7 +69,7 @@ fn parse_address(text: &str) -> PyResult<Address> {
 }
 
 /// Like [`parse_address`], but chooses a name where the scheme needs one and has none.
-fn parse_listen_address(text: &str) -> PyResult<Address> {
+pub(crate) fn parse_listen_address(text: &str) -> PyResult<Address> {
     match text {
         "inproc://" => Ok(Address::fresh_inproc()),
         "unix://" => Ok(Address::fresh_unix()),

@@ -14,12 +14,13 @@ use super::{
     parse_listen_address,
     worker::WorkerPlan,
 };
-use crate::client::Operation;
+use crate::{client::Operation, credentials::Credentials};
 
 #[pyclass(frozen, module = "whimbrel._core")]
 #[derive(Clone)]
 pub(super) struct SchedulerPlan {
     address: Address,
+    credentials: Credentials,
     /// Where the dashboard may listen, in order of preference. With none there is no dashboard.
     dashboard_places: Vec<String>,
     state_dir: Option<PathBuf>,
@@ -45,7 +46,7 @@ impl SchedulerPlan {
     }
 
     async fn launch(self) -> Result<Running, Error> {
-        let secret = Secret::load()?;
+        let secret = self.credentials.load_secret()?;
         let mut places = self.dashboard_places.iter();
         let scheduler = loop {
             match Scheduler::start(self.config(&secret, places.next())).await {
@@ -69,10 +70,13 @@ pub(super) fn duration(seconds: Option<f64>) -> PyResult<Option<Duration>> {
 impl SchedulerPlan {
     #[new]
     #[pyo3(signature = (
-        *, address, dashboard_places, state_dir, scheduler_file, allowed_failures, worker_timeout_s, idle_timeout_s
+        *, address, credentials,
+        dashboard_places, state_dir, scheduler_file, allowed_failures, worker_timeout_s, idle_timeout_s
     ))]
+    #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
         address: &str,
+        credentials: &Credentials,
         dashboard_places: Vec<String>,
         state_dir: Option<PathBuf>,
         scheduler_file: Option<PathBuf>,
@@ -82,6 +86,7 @@ impl SchedulerPlan {
     ) -> PyResult<Self> {
         Ok(Self {
             address: parse_listen_address(address)?,
+            credentials: credentials.clone(),
             dashboard_places,
             state_dir,
             scheduler_file,
@@ -102,7 +107,9 @@ impl SchedulerPlan {
         starting(async move {
             let running = plan.launch().await?;
             let (scheduler, secret) = (Arc::clone(&running.scheduler), running.secret.clone());
-            let cluster = LocalCluster::around(scheduler, secret, |builder| worker.apply(builder));
+            let own_secret = worker.credentials.load_secret()?;
+            let cluster =
+                LocalCluster::around(scheduler, secret, |builder| worker.apply(builder, own_secret));
             if let Err(error) = cluster.scale(workers).await {
                 cluster.close().await;
                 return Err(error);
@@ -131,7 +138,7 @@ impl SchedulerHandle {
     /// The best address for a client in this process.
     #[getter]
     fn local_address(&self) -> String {
-        self.0.get().map_or_else(|_| self.address(), |running| running.scheduler.inproc_address().to_string())
+        self.0.get().map_or_else(|_| self.address(), |running| running.scheduler.local_address().to_string())
     }
 
     #[getter]

@@ -18,13 +18,14 @@ use super::{
     parse_address, parse_listen_address,
     scheduler::duration,
 };
-use crate::{client::Operation, codec, executor};
+use crate::{client::Operation, codec, credentials::Credentials, executor};
 
 /// What the workers of one cluster have in common.
 #[pyclass(frozen, module = "whimbrel._core")]
 #[derive(Clone)]
 pub(super) struct WorkerPlan {
     launcher: Arc<dyn Launcher>,
+    pub(super) credentials: Credentials,
     #[pyo3(get)]
     slots: u32,
     #[pyo3(get)]
@@ -36,7 +37,8 @@ pub(super) struct WorkerPlan {
 }
 
 impl WorkerPlan {
-    pub(super) fn apply(self, builder: Builder) -> Builder {
+    pub(super) fn apply(self, builder: Builder, secret: Secret) -> Builder {
+        let builder = builder.secret(secret);
         let builder = builder.registry(whimbrel_cli::builtins());
         let mut builder =
             builder.python(self.launcher).slots(self.slots).memory_limit(self.memory_limit_bytes);
@@ -59,11 +61,14 @@ impl WorkerPlan {
 #[pymethods]
 impl WorkerPlan {
     #[new]
-    #[pyo3(signature = (*, processes, slots, memory_limit, resources, local_directory, death_timeout_s, environment))]
+    #[pyo3(signature = (
+        *, processes, credentials, slots, memory_limit, resources, local_directory, death_timeout_s, environment
+    ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
         py: Python<'_>,
         processes: bool,
+        credentials: &Credentials,
         slots: u32,
         memory_limit: &str,
         resources: Vec<(String, f64)>,
@@ -76,6 +81,7 @@ impl WorkerPlan {
         let (launcher, death_timeout) = (executor::launcher(py, processes)?, duration(death_timeout_s)?);
         Ok(Self {
             launcher,
+            credentials: credentials.clone(),
             slots,
             memory_limit_bytes,
             resources,
@@ -85,14 +91,16 @@ impl WorkerPlan {
         })
     }
 
-    /// Starts one worker by itself, for the scheduler at that address or else in that file.
-    #[pyo3(signature = (*, scheduler, scheduler_file, name, listen_address, contact_address))]
+    /// Starts one worker by itself, for the scheduler at that address or else in that file. `place` is the
+    /// scheme, host and port to listen at, as far as they are chosen.
+    #[pyo3(signature = (*, scheduler, scheduler_file, name, listen_address, place, contact_address))]
     fn start(
         &self,
         scheduler: Option<&str>,
         scheduler_file: Option<PathBuf>,
         name: Option<String>,
         listen_address: Option<&str>,
+        place: (Option<String>, Option<String>, Option<u16>),
         contact_address: Option<&str>,
     ) -> PyResult<Operation> {
         let scheduler = scheduler.map(parse_address).transpose()?;
@@ -100,10 +108,13 @@ impl WorkerPlan {
         let contact_address = contact_address.map(parse_address).transpose()?;
         let plan = self.clone();
         Ok(starting(async move {
-            let (secret, file) = (Secret::load()?, scheduler_file.unwrap_or_default());
+            let (secret, file) = (plan.credentials.load_secret()?, scheduler_file.unwrap_or_default());
             let builder =
                 scheduler.as_ref().map_or_else(|| Worker::builder_from_file(&file), Worker::builder);
-            let mut builder = plan.apply(builder.secret(secret.clone()));
+            let mut builder = plan.apply(builder, secret.clone());
+            builder = place.0.into_iter().fold(builder, Builder::protocol);
+            builder = place.1.into_iter().fold(builder, Builder::host);
+            builder = place.2.into_iter().fold(builder, Builder::port);
             if let Some(name) = name {
                 builder = builder.name(name);
             }

@@ -26,7 +26,7 @@ pub(crate) use self::{
     },
     layout::Encoded,
     memory::{Lent, Memory},
-    value::{decode_mapping, decode_value, encode_value, estimate_size},
+    value::{decode_mapping, decode_value, encode_result, encode_value, estimate_size},
 };
 
 /// The first byte of a pickle with buffers beside it. `layout` describes the rest.

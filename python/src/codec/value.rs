@@ -26,6 +26,15 @@ const PICKLING: &str = "whimbrel._codec.pickling";
 const PLAIN_LIMIT_BYTES: usize = 1 << 20;
 
 pub(crate) fn encode_value(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+    encode(value, false)
+}
+
+/// Like [`encode_value`], but fails for a value that holds memory of a GPU, which is to stay there.
+pub(crate) fn encode_result(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+    encode(value, true)
+}
+
+fn encode(value: &Bound<'_, PyAny>, keeps_devices: bool) -> PyResult<Encoded> {
     let mut writer = Writer::new();
     if let Ok(bytes) = value.cast_exact::<PyBytes>()
         && (4096..u32::MAX as usize).contains(&bytes.as_bytes().len())
@@ -38,13 +47,17 @@ pub(crate) fn encode_value(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
     if writer.scalar(value, u32::MAX as usize) || writer.plain(value, PLAIN_LIMIT_BYTES) {
         return Ok(writer.finish().into());
     }
-    array::encode(value)?.map_or_else(|| pickle(value), Ok)
+    array::encode(value)?.map_or_else(|| dump(value, keeps_devices), Ok)
 }
 
 pub(super) fn pickle(value: &Bound<'_, PyAny>) -> PyResult<Encoded> {
+    dump(value, false)
+}
+
+fn dump(value: &Bound<'_, PyAny>, keeps_devices: bool) -> PyResult<Encoded> {
     static DUMP: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
     let (chunks, buffers): (Bound<PyList>, Bound<PyList>) =
-        DUMP.import(value.py(), PICKLING, "dump")?.call1((value,))?.extract()?;
+        DUMP.import(value.py(), PICKLING, "dump")?.call1((value, keeps_devices))?.extract()?;
     let lend = |parts: Bound<PyList>| parts.iter().map(|part| Lent::of(&part)).collect::<PyResult<_>>();
     Ok(Encoded::pickle(lend(chunks)?, lend(buffers)?))
 }

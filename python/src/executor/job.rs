@@ -108,10 +108,11 @@ fn decode_inputs<'py>(
 }
 
 impl<'py> Returned<'py> {
-    /// What will not serialise stays resident, and fails only whoever asks for it from elsewhere.
+    /// What is on a GPU stays resident. So does what will not serialise, which fails only whoever asks for
+    /// it from elsewhere.
     pub(super) fn encode(value: Object<'py>, actor: bool) -> PyResult<Self> {
         let py = value.py();
-        let encoded = match (!actor).then(|| codec::encode_value(&value)).transpose() {
+        let encoded = match (!actor).then(|| codec::encode_result(&value)).transpose() {
             Err(error)
                 if error.is_instance_of::<PyException>(py) && !error.is_instance_of::<PyMemoryError>(py) =>
             {

@@ -11,6 +11,7 @@ from whimbrel import _core, _current
 from whimbrel._client.base import Base
 from whimbrel._compat.settings import CONNECT_TIMEOUT, SCHEDULER_ADDRESS, Settings
 from whimbrel._options import Duration, NoDefault, is_default, no_default, seconds
+from whimbrel._security import as_security, credentials, with_scheme
 from whimbrel._steps import Steps, already, run_blocking
 
 if TYPE_CHECKING:
@@ -46,7 +47,6 @@ class Lifecycle(Base):
     ) -> None:
         super().__init__()
         _refuse(
-            security=(security, "every link is authenticated by the cluster's secret"),
             heartbeat_interval=(heartbeat_interval, "the scheduler sends a heartbeat each second"),
             serializers=(serializers, "values are always pickled"),
             deserializers=(deserializers, "values are always pickled"),
@@ -70,10 +70,12 @@ class Lifecycle(Base):
             raise TypeError(f"Client takes a scheduler's address or a cluster, not {address!r}")
 
         self.cluster: Any = address if is_cluster else None
+        self._has_own_security = security is not None
+        self.security = as_security(getattr(self.cluster, "security", None) if security is None else security)
         self.scheduler_file = scheduler_file
         # Values come straight from workers that can be reached, and otherwise through the scheduler.
         self.direct_to_workers = direct_to_workers
-        self._address: str | None = None if is_cluster else address
+        self._address: str | None = None if is_cluster else address and with_scheme(address, self.security)
         self._cluster_options = kwargs if address is None and scheduler_file is None else None
         self._name = name
         self._timeout = seconds(settings.get(CONNECT_TIMEOUT), CONNECT_TIMEOUT) or DEFAULT_TIMEOUT_S
@@ -188,7 +190,9 @@ class Lifecycle(Base):
         if self._cluster_options is not None:
             from whimbrel._cluster.local import LocalCluster
 
-            self.cluster = LocalCluster(asynchronous=self._asynchronous, **self._cluster_options)
+            self.cluster = LocalCluster(
+                asynchronous=self._asynchronous, security=self.security, **self._cluster_options
+            )
         try:
             yield from self._connect()
         except BaseException:
@@ -205,11 +209,14 @@ class Lifecycle(Base):
             if self._asynchronous and _is_awaitable(self.cluster):
                 yield self.cluster
             self._address = self.cluster.scheduler_address
+        # Inside a task the worker's certificates serve, and the client's may be on another machine.
+        is_inside = not self._has_own_security and _core.Connection.works_for(str(self._address))
+        shown = None if is_inside else credentials(self.security, "client")
         if self.scheduler_file is not None:
-            opening = _core.Connection.open_file(self, os.fspath(self.scheduler_file), self._timeout)
+            opening = _core.Connection.open_file(self, os.fspath(self.scheduler_file), self._timeout, shown)
         else:
             address = getattr(self.cluster, "_local_address", None) or self._address
-            opening = _core.Connection.open(self, str(address), self._timeout)
+            opening = _core.Connection.open(self, str(address), self._timeout, shown)
         self._connection = yield opening
         if self.cluster is None:
             self._address = self._connection.address

@@ -13,6 +13,7 @@ from whimbrel._cluster.scheduler import DEFAULT_DASHBOARD, Scheduler
 from whimbrel._cluster.worker import Nanny, Worker, plan_worker
 from whimbrel._compat.unsupported import UnsupportedLocalCluster
 from whimbrel._options import whole_number
+from whimbrel._security import as_security
 from whimbrel._steps import Steps, run_async, run_blocking
 
 WARNING = 30  # As in `logging`, which is slow to import.
@@ -69,7 +70,6 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
             "services": services,
             "worker_services": worker_services,
             "service_kwargs": service_kwargs,
-            "security": security or None,
             "blocked_handlers": blocked_handlers,
             "interface": interface,
             "worker_class": None if worker_class is (Nanny if processes else Worker) else worker_class,
@@ -83,16 +83,26 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         self.processes = processes
 
         host = ip or host
-        if protocol is None and host is None and not self.processes and not scheduler_port:
+        self.security = as_security(security)
+        if (
+            not (protocol or self.processes or scheduler_port or self.security.require_encryption)
+            and host is None
+        ):
             protocol = "inproc"
-        place = {"host": host, "port": scheduler_port, "protocol": protocol}
+        place = {"host": host, "port": scheduler_port, "protocol": protocol, "security": self.security}
         scheduler_kwargs = {**place, "dashboard_address": dashboard_address, **(scheduler_kwargs or {})}
         self._scheduler = Scheduler(**scheduler_kwargs)
 
         self._size, threads = shape(_core.available_slots(), self.processes, n_workers, threads_per_worker)
         if self._size:
             worker_kwargs.setdefault("memory_limit", _core.available_memory_bytes() // self._size)
-        self._plan = plan_worker("LocalCluster", processes=self.processes, nthreads=threads, **worker_kwargs)
+        self._plan = plan_worker(
+            "LocalCluster",
+            processes=self.processes,
+            security=self.security,
+            nthreads=threads,
+            **worker_kwargs,
+        )
 
         if silence_logs is not True and silence_logs < WARNING:
             _core.show_logs(verbose=0 < silence_logs < 20)

@@ -12,6 +12,7 @@ from whimbrel import _core
 from whimbrel._cluster.base import Cluster
 from whimbrel._errors import WorkerStartTimeoutError
 from whimbrel._options import seconds, whole_number
+from whimbrel._security import Security, as_security, credentials
 from whimbrel._steps import Steps, already, run_async, run_blocking
 
 logger = logging.getLogger("whimbrel.cluster")
@@ -27,13 +28,14 @@ class ManagedCluster(Cluster[_core.FleetHandle]):
         raise NotImplementedError
 
     def _secure(self, security: Any) -> None:
-        self.security = security or None
+        # Other hosts cannot have a certificate that is only in memory, so `True` goes by the secret.
+        self.security = Security(require_encryption=True) if security is True else as_security(security)
 
     def _tls_options(self, role: str) -> dict[str, Any]:
         """The flags that give a daemon its certificate, by a path that every host must have."""
-        if self.security is None:
+        files = self.security.get_tls_config_for_role(role)
+        if not (self.security.require_encryption or files["cert"]):
             return {}
-        files = {} if self.security is True else self.security.get_tls_config_for_role(role)
         paths = {f"tls_{part}": files[part] for part in ("ca_file", "cert", "key") if files.get(part)}
         if any("\n" in os.fspath(path) for path in paths.values()):
             raise ValueError(
@@ -43,7 +45,9 @@ class ManagedCluster(Cluster[_core.FleetHandle]):
         return {"protocol": "tls", **{flag: os.path.abspath(path) for flag, path in paths.items()}}
 
     def _connect(self, address: str) -> Steps[None]:
-        self._connection = yield _core.Connection.open(self, address, CONNECT_TIMEOUT_S)
+        self._connection = yield _core.Connection.open(
+            self, address, CONNECT_TIMEOUT_S, credentials(self.security, "client")
+        )
 
     def _starting_steps(self) -> Steps[None]:
         self._adopt((yield from self._open()))

@@ -12,6 +12,7 @@ from whimbrel._cluster.records import TaskState, WorkerState
 from whimbrel._cluster.service import Service
 from whimbrel._compat.settings import ALLOWED_FAILURES, IDLE_TIMEOUT, WORKER_TTL, Settings
 from whimbrel._options import seconds
+from whimbrel._security import as_security, credentials
 
 DEFAULT_DASHBOARD = ":8787"
 
@@ -33,6 +34,7 @@ class Scheduler(Service[_core.SchedulerHandle]):
         host: str | None = None,
         port: int = 0,
         protocol: str | None = None,
+        security: Any = None,
         dashboard_address: str | int | None = None,
         dashboard: bool | None = None,
         state_dir: str | os.PathLike[str] | None = None,
@@ -46,8 +48,12 @@ class Scheduler(Service[_core.SchedulerHandle]):
         places = [] if dashboard is False or dashboard_address is None else [dashboard_address]
         if places == [DEFAULT_DASHBOARD]:
             places.append(":0")
+        self.security = as_security(security)
+        if self.security.require_encryption and "://" not in (host or ""):
+            protocol = protocol or "tls"
         self._plan = _core.SchedulerPlan(
             address=listen_address(protocol, host, port),
+            credentials=credentials(self.security, "scheduler"),
             dashboard_places=[dashboard_place(place) for place in places],
             state_dir=state_dir,
             scheduler_file=scheduler_file,

@@ -12,12 +12,14 @@ from whimbrel._cluster.records import TaskState
 from whimbrel._cluster.service import Service
 from whimbrel._compat.settings import RESOURCES, SCHEDULER_ADDRESS, TEMPORARY_DIRECTORY, Settings
 from whimbrel._options import seconds
+from whimbrel._security import Security, as_security, credentials, with_scheme
 
 
 def plan_worker(
     owner: str,
     *,
     processes: bool,
+    security: Security,
     nthreads: int | None = None,
     memory_limit: str | float | None = "auto",
     resources: Mapping[str, float] | None = None,
@@ -37,6 +39,7 @@ def plan_worker(
         env = {**settings.executor_environment(), **(env or {})}
     return _core.WorkerPlan(
         processes=processes,
+        credentials=credentials(security, "worker"),
         slots=count(nthreads, "nthreads") or _core.available_slots(),
         memory_limit=str(memory_limit or 0),
         resources=[(name, float(amount)) for name, amount in (resources or {}).items()],
@@ -44,6 +47,20 @@ def plan_worker(
         death_timeout_s=seconds(death_timeout, "death_timeout"),
         environment=[(name, str(value)) for name, value in (env or {}).items()],
     )
+
+
+def _listening(protocol: str | None, host: str | None, port: int | str | None) -> dict[str, Any]:
+    """What is left open follows the worker's link to its scheduler."""
+    address = listen_address(protocol, host, port)
+    scheme, _, place = address.partition("://")
+    if scheme in ("unix", "inproc"):
+        return {"listen_address": address, "place": (None, None, None)}
+    name, _, number = place.rpartition(":")
+    if not number.isdigit() or int(number) > 65535:
+        raise ValueError(f"the port of {address} is not a number from 0 to 65535")
+    asked_scheme = scheme if protocol or "://" in (host or "") else None
+    asked_host = None if host is None else name.strip("[]") or "0.0.0.0"
+    return {"listen_address": None, "place": (asked_scheme, asked_host, int(number) or None)}
 
 
 class Data(Mapping[Hashable, Any]):
@@ -92,6 +109,7 @@ class Worker(Service[_core.WorkerHandle]):
         host: str | None = None,
         port: int | str | None = None,
         protocol: str | None = None,
+        security: Any = None,
         contact_address: str | None = None,
         memory_limit: str | float | None = "auto",
         resources: Mapping[str, float] | None = None,
@@ -100,6 +118,9 @@ class Worker(Service[_core.WorkerHandle]):
         env: Mapping[str, object] | None = None,
         **unsupported: Any,
     ) -> None:
+        self.security = as_security(security)
+        if scheduler_ip is not None:
+            scheduler_ip = with_scheme(scheduler_ip, self.security)
         if scheduler_port is not None:
             scheduler_ip = listen_address(None, scheduler_ip, scheduler_port)
         if scheduler_ip is None and scheduler_file is None:
@@ -109,6 +130,7 @@ class Worker(Service[_core.WorkerHandle]):
         self._plan = plan_worker(
             type(self).__name__,
             processes=self._has_process,
+            security=self.security,
             nthreads=nthreads,
             memory_limit=memory_limit,
             resources=resources,
@@ -121,7 +143,7 @@ class Worker(Service[_core.WorkerHandle]):
             "scheduler": scheduler_ip,
             "scheduler_file": scheduler_file,
             "name": None if name is None else str(name),
-            "listen_address": listen_address(protocol, host, port) if protocol or host or port else None,
+            **_listening(protocol, host, port),
             "contact_address": contact_address,
         }
 

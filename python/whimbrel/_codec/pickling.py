@@ -13,6 +13,7 @@ from types import FunctionType
 from typing import Any
 
 from whimbrel._codec.arrays import reduce_array
+from whimbrel._codec.devices import OnDeviceError, is_on_device, reduce_through_host
 
 # By class, where the generators behind `random.random` and `numpy.random.rand` are.
 _GLOBAL_GENERATORS = {"Random": ("random", "_inst"), "RandomState": ("numpy.random.mtrand", "_rand")}
@@ -25,9 +26,10 @@ class _NotImportableError(Exception):
 class Parts:
     """Collects what a pickler writes, copying nothing."""
 
-    __slots__ = ("buffers", "chunks", "stand_ins", "write")
+    __slots__ = ("buffers", "chunks", "keeps_devices", "stand_ins", "write")
 
-    def __init__(self) -> None:
+    def __init__(self, keeps_devices: bool = False) -> None:
+        self.keeps_devices = keeps_devices
         self.chunks: list[Any] = []
         self.buffers: list[Any] = []
         self.stand_ins: dict[int, tuple[pickle.PickleBuffer, Any]] = {}
@@ -52,6 +54,10 @@ class Parts:
             from whimbrel._codec.exceptions import reduce_exception
 
             return reduce_exception(obj)
+        if is_on_device(obj, cls):
+            if self.keeps_devices:
+                raise OnDeviceError
+            return reduce_through_host(obj, cls)
         place = _GLOBAL_GENERATORS.get(cls.__name__)
         if place and obj is getattr(sys.modules.get(place[0]), place[1], None):
             # Each task would draw the same numbers from a copy.
@@ -118,26 +124,26 @@ class _Pickler(pickle.Pickler):
         return self.parts.reduce(obj)
 
 
-def _dump_with(pickler_class: Any, value: object) -> tuple[list[Any], list[Any]]:
-    parts = Parts()
+def _dump_with(pickler_class: Any, value: object, keeps_devices: bool) -> tuple[list[Any], list[Any]]:
+    parts = Parts(keeps_devices)
     pickler = pickler_class(parts, 5, buffer_callback=parts.add_buffer)
     pickler.parts = parts
     pickler.dump(value)
     return parts.chunks, parts.buffers
 
 
-def dump(value: object) -> tuple[list[Any], list[Any]]:
-    """The chunks of the value's pickle, and its buffers."""
+def dump(value: object, keeps_devices: bool = False) -> tuple[list[Any], list[Any]]:
+    """The chunks of the value's pickle, and its buffers. ``keeps_devices`` refuses what is on a GPU."""
     try:
-        return _dump_with(_Pickler, value)
-    except MemoryError:
+        return _dump_with(_Pickler, value, keeps_devices)
+    except (MemoryError, OnDeviceError):
         raise
     except Exception:
         from whimbrel._codec.by_value import Pickler
 
     try:
-        return _dump_with(Pickler, value)
-    except MemoryError:
+        return _dump_with(Pickler, value, keeps_devices)
+    except (MemoryError, OnDeviceError):
         raise
     except Exception as error:
         what = f"an object of type {type(value).__qualname__}"

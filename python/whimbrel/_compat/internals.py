@@ -13,35 +13,6 @@ from typing import Any
 from whimbrel import _core, _current
 
 
-def parse_address(addr: str, strict: bool = False) -> tuple[str, str]:
-    scheme, found, place = addr.rpartition("://")
-    if strict and not found:
-        raise ValueError(f"the address {addr!r} has no scheme, such as tcp://")
-    return scheme or "tcp", place
-
-
-def parse_host_port(address: str | tuple[str, int], default_port: int | None = None) -> tuple[str, int]:
-    if isinstance(address, tuple):
-        return address
-    place = parse_address(address)[1]
-    host, found, port = place.rpartition(":")
-    if found and "]" not in port:
-        return host.strip("[]"), int(port)
-    if default_port is None:
-        raise ValueError(f"the address {address!r} has no port")
-    return place.strip("[]"), default_port
-
-
-def get_address_host_port(addr: str, strict: bool = False) -> tuple[str, int]:
-    if parse_address(addr, strict)[0] in ("unix", "inproc"):
-        raise ValueError(f"the address {addr!r} has no host and port")
-    return parse_host_port(addr)
-
-
-def get_address_host(addr: str) -> str:
-    return "127.0.0.1" if parse_address(addr)[0] in ("unix", "inproc") else parse_host_port(addr, 0)[0]
-
-
 class ThreadState:
     """Has ``key`` and ``execution_state`` on a thread that runs a task, and only there."""
 
@@ -74,7 +45,11 @@ def _given(value: object) -> Callable[[], Any]:
 
 
 _FROM_DASK = ("format_bytes", "format_time", "funcname", "key_split", "parse_bytes", "parse_timedelta")
-_ADDRESSING = (parse_address, parse_host_port, get_address_host, get_address_host_port)
+_FROM_COMM = (
+    *("Backend", "Comm", "Listener", "backends", "get_backend", "listen", "to_serialize"),
+    *("get_address_host", "get_address_host_port", "normalize_address", "parse_address", "parse_host_port"),
+    *("unparse_address", "unparse_host_port"),
+)
 
 # How to get each. Libraries compare `__version__` with Dask's releases, which `distributed` follows.
 NAMES: dict[str, Callable[[], Any]] = {
@@ -82,7 +57,7 @@ NAMES: dict[str, Callable[[], Any]] = {
     "dask": _imported("dask"),
     "config": _imported("dask.config", "config"),
     **{name: _imported("dask.utils", name) for name in _FROM_DASK},
-    **{function.__name__: _given(function) for function in _ADDRESSING},
+    **{name: _imported("whimbrel.comm", name) for name in _FROM_COMM},
     "thread_state": _given(ThreadState()),
     "iscoroutinefunction": _given(inspect.iscoroutinefunction),
     "time": _given(time.time),

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 CONNECT_TIMEOUT = "distributed.comm.timeouts.connect"
+REQUIRE_ENCRYPTION = "distributed.comm.require-encryption"
+TLS = "distributed.comm.tls"
 ALLOWED_FAILURES = "distributed.scheduler.allowed-failures"
 WORKER_TTL = "distributed.scheduler.worker-ttl"
 IDLE_TIMEOUT = "distributed.scheduler.idle-timeout"
@@ -31,8 +33,7 @@ _DEFAULTS = {
 _PRELOAD_HINT = "register a plugin instead"
 # Going on without these would change what a program does, or who can read its data.
 REFUSED = {
-    "distributed.comm.require-encryption": "links are authenticated, and not encrypted",
-    "distributed.client.security-loader": "links are authenticated by the cluster's secret",
+    "distributed.client.security-loader": "give the client a Security",
     "distributed.client.preload": _PRELOAD_HINT,
     "distributed.scheduler.preload": _PRELOAD_HINT,
     "distributed.scheduler.blocked-handlers": "whoever has the cluster's secret may do everything",
@@ -137,7 +138,21 @@ def command_line(arguments: list[str]) -> list[str]:
             os.environ.setdefault("WHIMBREL_SCHEDULER", address)
     given = {argument.partition("=")[0] for argument in arguments}
     added = [f"{flag}={value}" for flag, value in flags.items() if value is not None and flag not in given]
+    if not any(flag.startswith("--tls-") for flag in given):
+        added += _tls_flags(settings, command, arguments)
     return [command, *added, *arguments[1:]]
+
+
+def _tls_flags(settings: Settings, role: str, arguments: list[str]) -> list[str]:
+    """As in Dask, certificates in the settings serve once encryption is required, or ``tls`` is asked for."""
+    words = [word.rpartition("=")[2] for word in (*arguments, os.environ.get("WHIMBREL_SCHEDULER", ""))]
+    if not settings.get(REQUIRE_ENCRYPTION) and not any(word.partition("://")[0] == "tls" for word in words):
+        return []
+    names = {"ca-file": "ca-file", "cert": f"{role}.cert", "key": f"{role}.key"}
+    files = {flag: settings.get(f"{TLS}.{name}") for flag, name in names.items()}
+    if not files["cert"] and not settings.get(REQUIRE_ENCRYPTION):
+        return []
+    return ["--require-encryption", *(f"--tls-{flag}={path}" for flag, path in files.items() if path)]
 
 
 def _find(values: Any, name: str) -> Any:

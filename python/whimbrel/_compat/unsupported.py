@@ -14,10 +14,8 @@ _WIRE = "Whimbrel has a protocol of its own"
 NAMES = {
     "CompatibleExecutor": "use Client, or client.get_executor()",
     "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
-    "Security": "every link is authenticated by the cluster's secret",
     "SpecCluster": _DEPLOY,
     "SubprocessCluster": _DEPLOY,
-    "connect": _WIRE,
     "get_task_metadata": _WHY,
     "get_task_stream": _WHY,
     "performance_report": _WHY,

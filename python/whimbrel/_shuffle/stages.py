@@ -28,7 +28,7 @@ def workers_share_memory() -> bool:
     """Whether a task can read a slice of any result without fetching the rest. Only speed depends on it."""
     local = sys.modules.get("whimbrel._cluster.local")
     client = _current.find_client()
-    if client is None:
+    if client is None or str(client._address).startswith(("tls://", "ucx://")):
         return False
     if local is not None and isinstance(client.cluster, local.LocalCluster):
         return True

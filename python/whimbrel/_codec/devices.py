@@ -1,0 +1,39 @@
+"""Values in a GPU's memory: how they are known, and how they go through the host's.
+
+No GPU library is imported here unless one of its values is being loaded.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+class OnDeviceError(Exception):
+    """Ends the pickling of a result that is to stay in its executor."""
+
+
+def is_on_device(obj: Any, cls: type) -> bool:
+    if not hasattr(cls, "__cuda_array_interface__"):
+        # cuDF's frames and some of its indexes have no single array to describe.
+        return hasattr(cls, "device_serialize") and hasattr(cls, "host_serialize")
+    # Every PyTorch tensor has the attribute, wherever it lies.
+    return getattr(obj, "is_cuda", True) is not False
+
+
+def reduce_through_host(obj: Any, cls: type) -> Any:
+    """``NotImplemented`` where the library's own pickle does that well, as CuPy's and cuDF's do."""
+    package = cls.__module__.partition(".")[0]
+    if package == "numba" and cls.__name__ == "DeviceNDArray":
+        return _to_numba, (obj.copy_to_host(),)
+    # PyTorch's would copy the whole storage of a view, and ask for a device of the same number.
+    if package == "torch" and cls.__name__ == "Tensor":
+        return _to_torch, (obj.detach().cpu(), obj.requires_grad)
+    return NotImplemented
+
+
+def _to_numba(array: Any) -> Any:
+    return __import__("numba.cuda", fromlist=["to_device"]).to_device(array)
+
+
+def _to_torch(tensor: Any, requires_grad: bool) -> Any:
+    return tensor.cuda().requires_grad_(requires_grad)
