@@ -11,7 +11,7 @@ mod tasks;
 pub(crate) mod thread;
 mod trace;
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use axum::http::StatusCode;
 use serde_json::{Value, json};
@@ -23,6 +23,8 @@ use crate::{
     history::History,
     machine::{Machine, observe::Survey},
 };
+
+const NOTICEABLE: Duration = Duration::from_micros(200);
 
 pub(crate) type Answer = Result<Value, Refusal>;
 
@@ -52,7 +54,15 @@ impl Watch {
         &self,
         question: impl FnOnce(&mut Machine) -> T + Send + 'static,
     ) -> Result<T, Refusal> {
-        self.inbox.act(question).await.ok_or_else(|| Refusal::unavailable("the scheduler is closing"))
+        let timed = |machine: &mut Machine| {
+            let began = Instant::now();
+            (question(machine), began.elapsed())
+        };
+        let (answer, held) = self.inbox.act(timed).await.ok_or_else(|| Refusal::unavailable("the scheduler is closing"))?;
+        if held >= NOTICEABLE {
+            tracing::debug!(held_us = held.as_micros(), "a question held the scheduler");
+        }
+        Ok(answer)
     }
 
     pub(crate) async fn view(&self) -> Result<View<'_>, Refusal> {
