@@ -18,7 +18,8 @@ mod driver;
 mod error;
 #[doc(hidden)]
 pub mod executor;
-mod history;
+#[doc(hidden)]
+pub mod history;
 #[doc(hidden)]
 pub mod hub;
 #[expect(dead_code)]

@@ -18,10 +18,10 @@ const LARGE_BYTES: u64 = 8 << 20;
 /// A shorter backlog may be on its way to the idle workers.
 const BACKLOG_US: u64 = 3 * SECOND_US;
 /// How long what is over is still told.
-pub(crate) const REMEMBERED_US: u64 = 600 * SECOND_US;
+pub const REMEMBERED_US: u64 = 600 * SECOND_US;
 
 #[derive(Debug, Serialize)]
-pub(crate) struct Finding {
+pub struct Finding {
     pub kind: &'static str,
     pub text: String,
     pub hint: &'static str,
@@ -106,7 +106,7 @@ fn counted(count: u64, one: &str, many: &str) -> String {
 
 impl History {
     /// What is so now, then what was so after `since_us`.
-    pub(crate) fn findings(&self, survey: &Survey, since_us: u64) -> Vec<Finding> {
+    pub fn findings(&self, survey: &Survey, since_us: u64) -> Vec<Finding> {
         let mut findings = self.slow_running(survey);
         let lasting = self.backlog_since_us.is_some_and(|at_us| at_us + BACKLOG_US <= survey.now_us);
         findings.extend(survey.backlog.as_ref().filter(|_| lasting).map(idle));

@@ -9,7 +9,7 @@ use crate::machine::observe::{TaskLabel, WorkerLabel};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub(crate) enum BarState {
+pub enum BarState {
     Running,
     Finished,
     Failed,
@@ -18,7 +18,7 @@ pub(crate) enum BarState {
 
 /// One attempt, or `count` neighbours in a lane. Then `task` stands only for its function.
 #[derive(Clone, Debug)]
-pub(crate) struct Bar {
+pub struct Bar {
     pub task: TaskLabel,
     pub worker: Arc<WorkerLabel>,
     pub lane: u32,
@@ -33,7 +33,7 @@ pub(crate) struct Bar {
 }
 
 impl Bar {
-    pub(crate) fn span_us(&self) -> u64 {
+    pub fn span_us(&self) -> u64 {
         self.end_us.saturating_sub(self.start_us)
     }
 }
@@ -49,7 +49,7 @@ struct Open {
 /// At most about `limit` bars. Short ones that start in the same cell of a grid become one, and the
 /// cell doubles whenever there are too many. The grid is fixed in time, so a picture that is drawn
 /// again a second later does not flicker.
-pub(crate) struct Fold {
+pub(super) struct Fold {
     pub bars: Vec<Bar>,
     pub cell_us: u64,
     limit: usize,
@@ -62,13 +62,13 @@ pub(crate) struct Fold {
 }
 
 impl Fold {
-    pub(crate) fn new(limit: usize, widest_us: u64) -> Self {
+    pub(super) fn new(limit: usize, widest_us: u64) -> Self {
         let (bars, rows, open) = Default::default();
         Self { bars, cell_us: 0, limit, widest_us, rows, open, last_row: None }
     }
 
     /// Bars of one lane must come in order.
-    pub(crate) fn add(&mut self, bar: &Bar) {
+    pub(super) fn add(&mut self, bar: &Bar) {
         self.place(bar);
         while self.bars.len() > self.limit {
             let mut bars = std::mem::take(&mut self.bars);

@@ -14,7 +14,7 @@ struct Lane {
 }
 
 #[derive(Default)]
-pub(crate) struct Lanes(Vec<Lane>);
+pub(super) struct Lanes(Vec<Lane>);
 
 impl Lanes {
     pub(super) fn running(&self) -> impl Iterator<Item = &(Bar, u64)> {

@@ -16,24 +16,23 @@ use whimbrel_protocol::{
     message::{JobId, TaskStatus},
 };
 
-pub(crate) use self::{
-    findings::REMEMBERED_US,
+pub use self::{
+    findings::{Finding, REMEMBERED_US},
     fold::{Bar, BarState},
-    pace::Sample,
-    story::Story,
+    pace::{Pace, Sample, Samples},
+    story::{Happening, Story},
     stream::{Stream, Window, natural},
 };
 use self::{
     findings::{Siblings, Spill},
     fold::Fold,
     lanes::Lanes,
-    pace::{Pace, Samples},
 };
 use crate::machine::observe::{
     Ending, Incident, Sighting, Sightings, Survey, TaskLabel, WorkerLabel, shorten,
 };
 
-pub(crate) const SECOND_US: u64 = 1_000_000;
+pub const SECOND_US: u64 = 1_000_000;
 /// The latest attempts are kept one by one. They take 12 MB.
 const RECENT: usize = 100_000;
 /// Older ones are folded into this many bars, of about a minute at most.
@@ -49,7 +48,7 @@ const ERROR_BYTES: usize = 200;
 /// After a pause this long, the stream starts afresh.
 const PAUSE_US: u64 = 60 * SECOND_US;
 
-pub(crate) fn seconds(us: u64) -> f64 {
+pub fn seconds(us: u64) -> f64 {
     us as f64 / 1e6
 }
 
@@ -60,7 +59,7 @@ fn keep<T>(log: &mut VecDeque<T>, entry: T, most: usize) -> Option<T> {
     oldest
 }
 
-pub(crate) struct Transfer {
+pub struct Transfer {
     pub at_us: u64,
     pub task: TaskLabel,
     pub from: Option<Arc<WorkerLabel>>,
@@ -69,20 +68,20 @@ pub(crate) struct Transfer {
 }
 
 #[derive(Default)]
-pub(crate) struct WorkerPast {
+pub struct WorkerPast {
     lanes: Lanes,
     pub received_bytes: u64,
     pub samples: Samples,
 }
 
 impl WorkerPast {
-    pub(crate) fn running(&self) -> usize {
+    pub fn running(&self) -> usize {
         self.lanes.running().count()
     }
 }
 
 #[derive(Default)]
-pub(crate) struct FunctionPast {
+pub struct FunctionPast {
     durations_us: VecDeque<u64>,
     pub compute_us: u64,
     pub last_us: u64,
@@ -90,14 +89,14 @@ pub(crate) struct FunctionPast {
 }
 
 impl FunctionPast {
-    pub(crate) fn median_us(&self) -> Option<u64> {
+    pub fn median_us(&self) -> Option<u64> {
         let mut durations_us = Vec::from_iter(self.durations_us.iter().copied());
         let middle = durations_us.len().checked_sub(1)? / 2;
         Some(*durations_us.select_nth_unstable(middle).1)
     }
 }
 
-pub(crate) struct History {
+pub struct History {
     pub recent: VecDeque<Bar>,
     /// How many attempts have ended.
     pub attempts: u64,
@@ -154,7 +153,7 @@ fn entry<'a, T: Default>(table: &'a mut FxHashMap<String, T>, name: &str) -> &'a
 }
 
 impl History {
-    pub(crate) fn digest(&mut self, Sightings { seen, missed }: Sightings) {
+    pub fn digest(&mut self, Sightings { seen, missed }: Sightings) {
         // Quick attempts are reported many at a time, and are spread over the time before their report.
         let together = |(one_us, _): &(u64, _), (other_us, _): &(u64, _)| one_us == other_us;
         let duration_us = |(_, sighting): &(u64, Sighting)| match sighting {
@@ -265,13 +264,13 @@ impl History {
     }
 
     /// Takes in the bars of an earlier scheduler, in order.
-    pub(crate) fn inherit(&mut self, bar: &Bar) {
+    pub fn inherit(&mut self, bar: &Bar) {
         self.note_activity(bar.start_us, bar.end_us);
         self.folded.add(bar);
     }
 
     /// Follows what only a survey shows: rates, and how long a condition has lasted.
-    pub(crate) fn note(&mut self, survey: &Survey) {
+    pub fn note(&mut self, survey: &Survey) {
         let now_us = survey.now_us;
         self.backlog_since_us = survey.backlog.as_ref().map(|_| self.backlog_since_us.unwrap_or(now_us));
         if let Some(spill) = Spill::of(survey) {
@@ -326,7 +325,7 @@ impl History {
     }
 
     /// The attempts that run now, the oldest first.
-    pub(crate) fn running(&self) -> impl Iterator<Item = &Bar> {
+    pub fn running(&self) -> impl Iterator<Item = &Bar> {
         self.running_with_code().map(|(bar, _)| bar)
     }
 
@@ -338,7 +337,7 @@ impl History {
 }
 
 impl Bar {
-    pub(crate) fn running(task: TaskLabel, worker: Arc<WorkerLabel>, lane: u32, start_us: u64) -> Self {
+    pub fn running(task: TaskLabel, worker: Arc<WorkerLabel>, lane: u32, start_us: u64) -> Self {
         let (end_us, state) = (start_us, BarState::Running);
         Self {
             task,

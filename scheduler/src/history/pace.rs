@@ -13,7 +13,7 @@ const KEPT_SAMPLES: usize = 120;
 
 /// The progress of a function or a job.
 #[derive(Default)]
-pub(crate) struct Pace {
+pub struct Pace {
     /// Times, and how many tasks had ended by then.
     marks: VecDeque<(u64, u64)>,
     pub seconds_left: Option<f64>,
@@ -47,7 +47,7 @@ impl Pace {
 }
 
 #[derive(Clone, Copy, Default, Serialize)]
-pub(crate) struct Sample {
+pub struct Sample {
     pub at: f64,
     pub cpu_percent: f32,
     pub memory_bytes: u64,
@@ -58,7 +58,7 @@ pub(crate) struct Sample {
 
 /// A sample a second, of the cluster or of one worker.
 #[derive(Default)]
-pub(crate) struct Samples {
+pub struct Samples {
     pub kept: VecDeque<Sample>,
     /// The tasks ended and the bytes received by the last.
     totals: (u64, u64),

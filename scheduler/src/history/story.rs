@@ -11,7 +11,7 @@ use crate::machine::observe::{Incident, TaskLabel};
 const EVENTS: usize = 1000;
 
 #[derive(Serialize)]
-pub(crate) struct Happening {
+pub struct Happening {
     pub at: f64,
     pub event: &'static str,
     pub worker: Option<String>,
@@ -19,7 +19,7 @@ pub(crate) struct Happening {
 }
 
 #[derive(Default)]
-pub(crate) struct Story {
+pub struct Story {
     pub attempts: Vec<Bar>,
     pub events: Vec<Happening>,
 }
@@ -31,16 +31,12 @@ impl Story {
 }
 
 impl History {
-    pub(crate) fn single_attempts(&self) -> impl DoubleEndedIterator<Item = &Bar> {
+    pub fn single_attempts(&self) -> impl DoubleEndedIterator<Item = &Bar> {
         self.notable.iter().chain(&self.recent).chain(Vec::from_iter(self.running()))
     }
 
     /// The latest task whose key was shown as this text.
-    pub(crate) fn task_shown_as(
-        &self,
-        text: &str,
-        cluster: whimbrel_protocol::ClusterId,
-    ) -> Option<TaskLabel> {
+    pub fn task_shown_as(&self, text: &str, cluster: whimbrel_protocol::ClusterId) -> Option<TaskLabel> {
         // Most keys can be told apart without being spelled out.
         let low = Key::from(text).digest().1;
         let is_it = |task: &&TaskLabel| match &task.key {
@@ -53,7 +49,7 @@ impl History {
     }
 
     /// One pass over the logs serves all the tasks.
-    pub(crate) fn stories(&self, tasks: impl IntoIterator<Item = TaskId>) -> FxHashMap<TaskId, Story> {
+    pub fn stories(&self, tasks: impl IntoIterator<Item = TaskId>) -> FxHashMap<TaskId, Story> {
         let mut stories: FxHashMap<_, _> = tasks.into_iter().map(|id| (id, Story::default())).collect();
         for bar in self.single_attempts() {
             let Some(story) = stories.get_mut(&bar.task.id) else { continue };

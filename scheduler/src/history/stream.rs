@@ -7,7 +7,7 @@ use crate::machine::observe::{Survey, WorkerLabel};
 
 /// What to draw. A bound that is not given fits the work.
 #[derive(Clone, Default)]
-pub(crate) struct Window {
+pub struct Window {
     pub since_us: Option<u64>,
     pub until_us: Option<u64>,
     pub worker: Option<String>,
@@ -15,7 +15,7 @@ pub(crate) struct Window {
     pub most_lanes: usize,
 }
 
-pub(crate) struct Stream {
+pub struct Stream {
     pub since_us: u64,
     pub until_us: u64,
     pub first_us: Option<u64>,
@@ -27,7 +27,7 @@ pub(crate) struct Stream {
 }
 
 /// Sorts `2` before `10`.
-pub(crate) fn natural(name: &str) -> (usize, &str) {
+pub fn natural(name: &str) -> (usize, &str) {
     (name.len(), name)
 }
 
@@ -42,11 +42,11 @@ fn by_worker<T: Copy>(mut answer: impl FnMut(&str) -> T) -> impl FnMut(&Arc<Work
 
 impl History {
     /// The start of the earliest attempt that is remembered.
-    pub(crate) fn first_us(&self) -> Option<u64> {
+    pub fn first_us(&self) -> Option<u64> {
         self.folded.bars.iter().chain(&self.recent).chain(self.running()).map(|bar| bar.start_us).min()
     }
 
-    pub(crate) fn stream(&self, survey: &Survey, window: &Window) -> Stream {
+    pub fn stream(&self, survey: &Survey, window: &Window) -> Stream {
         let now_us = survey.now_us;
         let running =
             |bar: &Bar| Bar { end_us: now_us, busy_us: now_us.saturating_sub(bar.start_us), ..bar.clone() };

@@ -58,7 +58,8 @@ impl Watch {
             let began = Instant::now();
             (question(machine), began.elapsed())
         };
-        let (answer, held) = self.inbox.act(timed).await.ok_or_else(|| Refusal::unavailable("the scheduler is closing"))?;
+        let (answer, held) =
+            self.inbox.act(timed).await.ok_or_else(|| Refusal::unavailable("the scheduler is closing"))?;
         if held >= NOTICEABLE {
             tracing::debug!(held_us = held.as_micros(), "a question held the scheduler");
         }

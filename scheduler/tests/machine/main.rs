@@ -4,5 +4,6 @@ mod dialogue;
 mod faults;
 mod job_world;
 mod jobs;
+mod observed;
 mod placement;
 mod why;
