@@ -81,7 +81,7 @@ class ControlPlane:
 class Node:
     """Runs each pod's own arguments and variables as a process, and sends SIGTERM when the pod is deleted.
 
-    Volumes become folders, a Service's name becomes loopback, and each worker has a loopback address of its own.
+    Volumes become folders, a Service's name becomes loopback, and each worker gets its own loopback address.
     """
 
     def __init__(self, plane, folder, stack):

@@ -7,8 +7,8 @@ import time
 from pathlib import Path
 
 import pytest
-
 from conftest import wait_until
+
 from whimbrel import Adaptive, Client, LocalCluster
 
 QUICK = {"interval": "20ms", "wait_count": 5, "target_duration": "100ms"}

@@ -14,6 +14,7 @@ from typing import Any
 from whimbrel import _html
 from whimbrel._errors import ClosedClientError
 from whimbrel._future import Future, Key, futures_of
+from whimbrel._jobs.job import Job
 from whimbrel._options import Duration, seconds, whole_number
 
 _LINES = 12
@@ -45,7 +46,7 @@ def progress(
         raise NotImplementedError(f"progress(group_by={group_by!r}): give 'prefix', or a function of a key")
     if not multi:
         group_by = lambda _: "tasks"  # noqa: E731
-    found = futures_of([part.futures if hasattr(type(part), "to_pandas") else part for part in futures])
+    found = futures_of([part.futures if isinstance(part, Job) else part for part in futures])
     tallies = _tallies(found, complete, group_by if callable(group_by) else None, seconds(interval) or 0)
     if _is_notebook() if notebook is None else notebook:
         _show_in_notebook(tallies)

@@ -134,7 +134,7 @@ class Cluster(Service[Handle]):
     @property
     def scheduler_info(self) -> dict[str, Any]:
         """As ``Client.scheduler_info``."""
-        with whimbrel.Client(self._local_address, security=self.security, set_as_default=False) as client:
+        with whimbrel.Client(self, set_as_default=False) as client:
             return client.scheduler_info()
 
     def get_client(self) -> Client:

@@ -84,6 +84,7 @@ views.worker = {
       ["Address", worker.address],
       ["Host", `${worker.host}, process ${worker.pid}`],
       ["Last heard", `${duration(worker.silent_seconds)} ago`],
+      ["Leaves in", duration(worker.seconds_left)],
       ["Resources", pairs(worker.resources)],
       ["Results", `${count(worker.results)}, with ${bytes(worker.stored_bytes)} in memory`],
       ["Executor memory", bytes(worker.executor_bytes)],

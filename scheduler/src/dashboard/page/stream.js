@@ -124,7 +124,8 @@ function paintAxis(pen, theme, { since, until }, xOf, bottom) {
     pen.fillRect(x, 0, 1, bottom + 5);
     pen.fillStyle = theme.dim;
     const fraction = step < 1 ? `.${String(ms % 1000).padStart(3, "0")}` : "";
-    pen.fillText(clock(Math.floor(ms / 1000)) + fraction, x + 3, bottom + 13);
+    const label = clock(Math.floor(ms / 1000)) + fraction;
+    if (x + 3 + pen.measureText(label).width <= xOf(until)) pen.fillText(label, x + 3, bottom + 13);
   }
 }
 
