@@ -21,6 +21,7 @@ static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 #[pymodule]
 fn _core(module: &Bound<'_, PyModule>) -> PyResult<()> {
     runtime::watch_forks()?;
+    whimbrel_protocol::logbook::open(None);
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     client::register(module)?;
     cluster::register(module)?;

@@ -105,7 +105,9 @@ def test_no_rank_starts_until_all_can_and_later_tasks_do_not_take_the_room(clien
 def test_gangs_that_do_not_fit_together_take_turns_by_priority(client, tmp_path):
     first = client.gang(hold_rank, tmp_path, size=3)
     wait_until(lambda: len(pids(tmp_path)) == 3)
-    low, high = (client.gang(lambda comm: max(comm.allgather(time.time())), size=3, priority=p) for p in (0, 1))
+    low, high = (
+        client.gang(lambda comm: max(comm.allgather(time.time())), size=3, priority=p) for p in (0, 1)
+    )
     # The slot that is left is no use to either until the first has ended.
     assert client.submit(abs, -3, pure=False).result() == 3
     (tmp_path / "go").touch()

@@ -46,7 +46,9 @@ def test_each_rank_gets_its_own_of_the_workers_devices(client):
     assert sorted(devices for devices, _ in client.gang(given, size=2, resources=ONE).result()) == ["3", "5"]
     assert client.gang(given, size=1, resources=TWO).result()[0][0] == "5,3"
     assert client.gang(given, size=1).result()[0][0] == ""
-    assert "(GPU=1 for each rank), and only 2 are available" in client.why(client.gang(given, size=3, resources=ONE))
+    assert "(GPU=1 for each rank), and only 2 are available" in client.why(
+        client.gang(given, size=3, resources=ONE)
+    )
 
 
 def test_tasks_that_run_together_have_different_devices_and_later_ones_keep_their_executors(client, tmp_path):
@@ -76,7 +78,9 @@ def test_fractions_of_a_device_share_its_executor(client, tmp_path):
 
 def test_a_resident_draws_its_consumers_and_is_saved_before_its_device_changes_hands(client, tmp_path):
     value = client.submit(Stuck, tmp_path / "permit", resources=ONE)
-    is_home = [client.submit(lambda v: v.maker == os.getpid(), value, resources=r, pure=False) for r in (ONE, None)]
+    is_home = [
+        client.submit(lambda v: v.maker == os.getpid(), value, resources=r, pure=False) for r in (ONE, None)
+    ]
     assert client.gather(is_home) == [True, True]
     maker = client.submit(getattr, value, "maker").result()
 
@@ -98,7 +102,10 @@ def test_workers_of_one_command_share_out_its_devices_and_take_no_others(daemons
     assert "cannot offer GPU=3: CUDA_VISIBLE_DEVICES=7, 2 names 2" in greedy.log.read_text()
     daemons.worker(address, "--nworkers", 2, env=env)
     with whimbrel.Client(address) as client:
-        assert sorted(devices for devices, _ in client.gang(given, size=2, resources=ONE).result()) == ["2", "7"]
+        assert sorted(devices for devices, _ in client.gang(given, size=2, resources=ONE).result()) == [
+            "2",
+            "7",
+        ]
 
 
 def test_a_local_cluster_shares_out_the_devices_that_it_finds(monkeypatch):

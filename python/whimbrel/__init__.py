@@ -24,8 +24,6 @@ if TYPE_CHECKING:
     from whimbrel._compat.names import Status as Status
     from whimbrel._compat.names import TimeoutError as TimeoutError
     from whimbrel._compat.names import sync as sync
-    from whimbrel._compat.output import print as print
-    from whimbrel._compat.output import warn as warn
     from whimbrel._coordination.locks import Lock as Lock
     from whimbrel._coordination.locks import MultiLock as MultiLock
     from whimbrel._coordination.locks import Semaphore as Semaphore
@@ -34,6 +32,7 @@ if TYPE_CHECKING:
     from whimbrel._coordination.values import Variable as Variable
     from whimbrel._core import Reschedule as Reschedule
     from whimbrel._core import __version__ as __version__
+    from whimbrel._core import command as command
     from whimbrel._core import native as native
     from whimbrel._current import default_client as default_client
     from whimbrel._current import get_client as get_client
@@ -56,6 +55,8 @@ if TYPE_CHECKING:
     from whimbrel._future import futures_of as futures_of
     from whimbrel._gang.communicator import Communicator as Communicator
     from whimbrel._jobs.job import Job as Job
+    from whimbrel._output.printing import print as print
+    from whimbrel._output.printing import warn as warn
     from whimbrel._plugins import Environ as Environ
     from whimbrel._plugins import SchedulerPlugin as SchedulerPlugin
     from whimbrel._plugins import UploadDirectory as UploadDirectory
@@ -78,6 +79,7 @@ _MODULES = {
     "progress": "_progress",
     "as_completed": "_waiting",
     "fire_and_forget": "_waiting",
+    "command": "_core",
     "native": "_core",
     "default_client": "_current",
     "get_client": "_current",
@@ -127,9 +129,9 @@ _MODULES = {
     "install": "_compat.alias",
     "Status": "_compat.names",
     "TimeoutError": "_compat.names",
-    "print": "_compat.output",
+    "print": "_output.printing",
     "sync": "_compat.names",
-    "warn": "_compat.output",
+    "warn": "_output.printing",
     "__version__": "_core",
 }
 

@@ -93,6 +93,13 @@ class Future(_core.Future, Generic[T]):
 
         return self.client._run(steps(), asynchronous, seconds(timeout))
 
+    def logs(self, *, asynchronous: bool | None = None) -> Any:
+        """What the task has written so far, as text. ``.attempts`` has it by attempt.
+
+        ``.stdout`` and ``.stderr`` have each stream alone. Of an attempt, 1 MiB is kept.
+        """
+        return self.client._run(self.client._task_log(self.key), asynchronous)
+
     def cancel(self, reason: str | None = None, msg: str | None = None, **kwargs: Any) -> Any:
         """Cancels the task, as ``Client.cancel`` does."""
         return self.client.cancel([self], reason=reason, msg=msg, **kwargs)

@@ -1,9 +1,8 @@
 //! The flags of `whimbrel scheduler`, and running one as a process.
 
-use std::{io::IsTerminal, path::PathBuf, process::ExitCode, time::Duration};
+use std::{path::PathBuf, process::ExitCode, time::Duration};
 
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
 use whimbrel_protocol::{Address, TlsFlags};
 
 use crate::{Config, Error, Scheduler};
@@ -114,10 +113,7 @@ impl Args {
     /// Runs a scheduler until SIGINT, SIGTERM or a client's shutdown, logging to standard error as
     /// `WHIMBREL_LOG` says.
     pub fn run(self) -> ExitCode {
-        let filter = EnvFilter::try_from_env("WHIMBREL_LOG").unwrap_or_else(|_| "info".into());
-        let logs =
-            tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(std::io::stderr);
-        let _ = logs.with_ansi(std::io::stderr().is_terminal()).try_init();
+        whimbrel_protocol::logbook::open(Some("info"));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let Err(error) = runtime.map_err(Error::from).and_then(|runtime| runtime.block_on(self.serve()))
         else {

@@ -1,7 +1,6 @@
 //! The command line that `whimbrel worker`, `whimbrel-worker` and users' own workers share.
 
 use std::{
-    io::IsTerminal,
     ops::RangeInclusive,
     path::{Path, PathBuf},
     process::ExitCode,
@@ -9,7 +8,6 @@ use std::{
 };
 
 use clap::Parser;
-use tracing_subscriber::EnvFilter;
 use whimbrel_protocol::{Address, TlsFlags};
 
 use crate::{
@@ -143,10 +141,7 @@ impl Args {
     /// Runs the workers on a runtime of their own until they end, with logs and errors on standard
     /// error. `WHIMBREL_LOG` sets what is logged. `default_python` serves where `--python` is not given.
     pub fn run(self, registry: Registry, default_python: Option<PathBuf>) -> ExitCode {
-        let filter = EnvFilter::try_from_env("WHIMBREL_LOG").unwrap_or_else(|_| "info".into());
-        let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false);
-        // A program that has set up its own logging keeps it.
-        let _ = logs.with_ansi(std::io::stderr().is_terminal()).with_writer(std::io::stderr).try_init();
+        whimbrel_protocol::logbook::open(Some("info"));
 
         let Err(error) = self.serve(registry, default_python) else { return ExitCode::SUCCESS };
         eprintln!("error: {error}");

@@ -275,7 +275,8 @@ impl Connection {
     }
 
     fn why(&self, key: &Bound<'_, PyAny>) -> PyResult<Operation> {
-        Ok(ask(&self.core, Request::Why(to_key(key)?)))
+        let (core, key) = (self.core.clone(), to_key(key)?);
+        Ok(super::output::operation(async move { core.why(key).await }, |py, why| why.into_py_any(py)))
     }
 
     fn replicate(

@@ -3,6 +3,7 @@
 //! What is done once for each task is done here. Whatever waits is an [`Operation`], so that the
 //! blocking and the asynchronous API share one implementation.
 
+mod command;
 mod connection;
 pub(crate) mod errors;
 mod future;
@@ -12,6 +13,7 @@ mod job;
 pub(crate) mod key;
 mod operation;
 mod options;
+mod output;
 mod query;
 pub(crate) mod secret;
 mod submit;
@@ -27,6 +29,9 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Operation>()?;
     module.add_class::<Options>()?;
     module.add_class::<job::JobHandle>()?;
+    module.add_class::<command::Command>()?;
+    module.add_class::<output::Inspector>()?;
+    module.add_class::<output::OutputFeed>()?;
     module.add_class::<query::WorkerContact>()?;
     module.add_class::<submit::Native>()?;
     module.add_class::<watcher::Watcher>()?;

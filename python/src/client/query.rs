@@ -71,5 +71,7 @@ fn task(py: Python<'_>, info: TaskInfo) -> PyResult<Bound<'_, PyDict>> {
     fields.set_item("size_bytes", info.size_bytes)?;
     fields
         .set_item("inputs", info.inputs.iter().map(|key| from_key(py, key)).collect::<PyResult<Vec<_>>>()?)?;
+    fields
+        .set_item("inputs", info.inputs.iter().map(|key| from_key(py, key)).collect::<PyResult<Vec<_>>>()?)?;
     Ok(fields)
 }

@@ -24,7 +24,7 @@ const MAX_CHUNK_ROWS: usize = 2048;
 const MAX_CHUNK_BYTES: usize = 1 << 20;
 
 /// A Rust function that workers have registered under `name`, for `submit` and `map`.
-#[pyclass(frozen, name = "native", module = "whimbrel")]
+#[pyclass(frozen, subclass, name = "native", module = "whimbrel")]
 pub(super) struct Native(pub(super) Arc<Function>);
 
 #[pymethods]

@@ -53,9 +53,7 @@ fn run_command(py: Python<'_>, arguments: Vec<OsString>, python: PathBuf) -> u8 
 /// Sends the logs of this process's schedulers and workers to standard error, from now on.
 #[pyfunction]
 fn show_logs(verbose: bool) {
-    let level = if verbose { tracing::Level::DEBUG } else { tracing::Level::INFO };
-    // Only the first call has an effect.
-    let _ = tracing_subscriber::fmt().with_max_level(level).with_writer(std::io::stderr).try_init();
+    whimbrel_protocol::logbook::open(Some(if verbose { "debug" } else { "info" }));
 }
 
 /// The cause, then the hint if there is one.

@@ -87,8 +87,11 @@ impl<'py> Encoder<'py> {
     }
 
     fn with_keywords(runtime: Runtime, kwargs: Option<&Bound<'py, PyDict>>) -> PyResult<Self> {
-        let mut encoder =
-            Self { native: runtime == Runtime::Native, keywords: None, constants: FxHashMap::default() };
+        let mut encoder = Self {
+            native: matches!(runtime, Runtime::Native | Runtime::Command),
+            keywords: None,
+            constants: FxHashMap::default(),
+        };
         if let Some(kwargs) = kwargs.filter(|kwargs| !kwargs.is_empty()) {
             if encoder.native {
                 let names = kwargs.keys();

@@ -12,6 +12,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use pyo3::{create_exception, exceptions::PyBaseException, ffi, intern, prelude::*, sync::PyOnceLock};
 
 use super::slot;
@@ -27,7 +28,9 @@ const UNARMED: u64 = u64::MAX;
 
 /// One slot thread, as others see it.
 pub(super) struct Target {
-    ident: u64,
+    pub(super) ident: u64,
+    /// The name of its job's function.
+    function: Mutex<String>,
     thread: Thread,
     ticket: AtomicU64,
     /// How often its present job has been interrupted.
@@ -37,10 +40,17 @@ pub(super) struct Target {
 impl Target {
     pub(super) fn here(py: Python<'_>) -> PyResult<Self> {
         let ident = py.import("_thread")?.call_method0("get_ident")?.extract()?;
-        Ok(Self { ident, thread: thread::current(), ticket: UNARMED.into(), interrupts: 0.into() })
+        Ok(Self {
+            ident,
+            function: Mutex::default(),
+            thread: thread::current(),
+            ticket: UNARMED.into(),
+            interrupts: 0.into(),
+        })
     }
 
-    pub(super) fn arm(&self, _: Python<'_>, ticket: u64) {
+    pub(super) fn arm(&self, _: Python<'_>, ticket: u64, function: &str) {
+        function.clone_into(&mut self.function.lock());
         self.interrupts.store(0, Relaxed);
         self.ticket.store(ticket, Relaxed);
     }
@@ -56,6 +66,10 @@ impl Target {
     /// The job that it runs.
     pub(super) fn ticket(&self) -> Option<u64> {
         Some(self.ticket.load(Relaxed)).filter(|&ticket| ticket != UNARMED)
+    }
+
+    pub(super) fn function(&self) -> String {
+        self.function.lock().clone()
     }
 
     pub(super) fn interrupts(&self) -> u64 {

@@ -87,13 +87,9 @@ impl Link {
         self.endpoint.ready(versions);
     }
 
-    /// Runs jobs on this thread until the link ends, calling each of `flushes` after each.
-    fn run_slot<'py>(
-        this: &Bound<'py, Self>,
-        flushes: Vec<Bound<'py, PyAny>>,
-        run_coroutine: Bound<'py, PyAny>,
-    ) -> PyResult<()> {
-        slot::run(this, flushes, run_coroutine)
+    /// Runs jobs on this thread until the link ends.
+    fn run_slot<'py>(this: &Bound<'py, Self>, run_coroutine: Bound<'py, PyAny>) -> PyResult<()> {
+        slot::run(this, run_coroutine)
     }
 
     /// Takes orders until the link ends or the worker closes, then interrupts what still runs and says
@@ -164,7 +160,10 @@ impl Link {
     /// A child that a call forked answers nothing.
     fn send(&self, py: Python<'_>, request: u64, answer: Result<Written, Arc<Failure>>) {
         if self.origin.is_here() {
-            py.detach(|| self.endpoint.answer(request, answer));
+            py.detach(|| {
+                self.endpoint.settle_output();
+                self.endpoint.answer(request, answer);
+            });
         }
     }
 }

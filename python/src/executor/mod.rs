@@ -3,11 +3,15 @@
 //! `whimbrel._executor` makes the threads. Each slot thread stays in [`Link::run_slot`] for life, and
 //! one more thread takes the orders.
 
+mod c_streams;
+mod dump;
 mod held;
 mod interrupt;
 mod job;
 mod link;
 mod linux;
+mod output;
+mod sampler;
 mod scheduler;
 mod slot;
 
@@ -75,6 +79,12 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(interrupt::make_sleep_interruptible, module)?)?;
     module.add_function(wrap_pyfunction!(link::exit_executor, module)?)?;
     module.add_function(wrap_pyfunction!(linux::run_past_exit, module)?)?;
+    module.add_function(wrap_pyfunction!(output::attribute_output, module)?)?;
+    module.add_function(wrap_pyfunction!(output::captures_output, module)?)?;
+    module.add_function(wrap_pyfunction!(output::tell_clients, module)?)?;
+    module.add_function(wrap_pyfunction!(output::write_as_worker, module)?)?;
+    module.add_function(wrap_pyfunction!(output::write_output, module)?)?;
+    module.add_function(wrap_pyfunction!(sampler::sample_stacks, module)?)?;
     module.add_function(wrap_pyfunction!(slot::current_task_key, module)?)?;
     module.add_function(wrap_pyfunction!(slot::holds_slot, module)?)?;
     module.add_function(wrap_pyfunction!(slot::secede, module)?)?;

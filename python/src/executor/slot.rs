@@ -52,17 +52,12 @@ struct Slot<'a, 'py> {
     py: Python<'py>,
     link: &'a Link,
     current: Rc<Current>,
-    flushes: Vec<Bound<'py, PyAny>>,
     coroutine: Bound<'py, PyAny>,
     run_coroutine: Bound<'py, PyAny>,
 }
 
 /// Runs jobs until the link ends.
-pub(super) fn run<'py>(
-    link: &Bound<'py, Link>,
-    flushes: Vec<Bound<'py, PyAny>>,
-    run_coroutine: Bound<'py, PyAny>,
-) -> PyResult<()> {
+pub(super) fn run<'py>(link: &Bound<'py, Link>, run_coroutine: Bound<'py, PyAny>) -> PyResult<()> {
     let py = link.py();
     let coroutine = py.import("types")?.getattr("CoroutineType")?;
     let target = Arc::new(Target::here(py)?);
@@ -72,7 +67,7 @@ pub(super) fn run<'py>(
     CURRENT.set(Some(current.clone()));
 
     let link = link.get();
-    let slot = Slot { py, link, current, flushes, coroutine, run_coroutine };
+    let slot = Slot { py, link, current, coroutine, run_coroutine };
     loop {
         link.bin.empty(py);
         match link.endpoint.take() {
@@ -89,7 +84,7 @@ impl<'py> Slot<'_, 'py> {
     fn run(&self, job: Started<Held>, inputs: impl IntoIterator<Item = Given<Held>>) {
         let (py, link, current, ticket) = (self.py, self.link, &*self.current, job.ticket);
         // The interpreter lock has been held since the claim, so no interrupt can have missed the job.
-        current.target.arm(py, ticket);
+        current.target.arm(py, ticket, &job.definition.function.name);
         current.job.replace(Some(job));
         let (mut start, mut arguments) = (None, String::new());
         let returned = catch_unwind(AssertUnwindSafe(|| self.attempt(inputs, &mut start, &mut arguments)))
@@ -108,7 +103,9 @@ impl<'py> Slot<'_, 'py> {
             ),
             Err(error) => (Err(Arc::new(codec::encode_exception(py, &error))), None),
         };
-        self.flush();
+        if !link.endpoint.is_output_settled() {
+            py.detach(|| link.endpoint.settle_output());
+        }
         let seceded = current.seceded.take();
         if seceded {
             link.spare_threads.fetch_add(1, Relaxed);
@@ -148,13 +145,6 @@ impl<'py> Slot<'_, 'py> {
         Returned::encode(value, job.actor)
     }
 
-    fn flush(&self) {
-        for flush in &self.flushes {
-            // A task may have closed the stream, or its reader may be gone.
-            let _ = flush.call0();
-        }
-    }
-
     /// A child that a task forked has come back from that task. It ends as a script would.
     fn end_forked_child(&self, error: Option<PyErr>) -> ! {
         let code = error.map_or(0, |error| {
@@ -165,7 +155,6 @@ impl<'py> Slot<'_, 'py> {
             let code = error.value(self.py).getattr("code").and_then(|code| code.extract::<Option<i32>>());
             code.map_or(1, Option::unwrap_or_default)
         });
-        self.flush();
         // SAFETY: `_exit` has no preconditions.
         unsafe { libc::_exit(code) }
     }

@@ -12,6 +12,7 @@ from whimbrel._compat.client import Compatible
 from whimbrel._compat.observing import Observing
 from whimbrel._compat.unsupported import UnsupportedClient
 from whimbrel._coordination.client import Coordinating
+from whimbrel._output.client import Inspecting
 
 
 class Client(
@@ -21,6 +22,7 @@ class Client(
     Reviewing,
     Data,
     Observing,
+    Inspecting,
     Extending,
     Compatible,
     Workers,

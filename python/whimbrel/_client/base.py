@@ -14,6 +14,8 @@ from whimbrel._steps import Steps, run_async, run_blocking
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+    from whimbrel._output.echo import Echo
+
 
 class _NotStarted:
     """Stands for the connection until the instance has one."""
@@ -33,6 +35,7 @@ class Base:
     # Whether some of its tasks are to outlive it.
     _leaves_tasks = False
     # Where the client's methods are awaited: the user's loop, or one that `sync` started.
+    _echo: Echo | None = None
     _loop: AbstractEventLoop | None = None
 
     def __init__(self) -> None:
@@ -123,7 +126,9 @@ class Base:
                 loop.call_soon_threadsafe(loop.stop)
 
     def _report_events(self) -> None:
-        """Warns of what the scheduler has said. It is done as waits end, so on the user's own thread."""
+        """Shows output and the scheduler's warnings. It is done as waits end, so on the user's thread."""
+        if self._echo is not None:
+            self._echo.catch_up()
         connection = self.__dict__.get("_connection")
         if connection is not None and (events := connection.take_events()):
             self._warn_of(events)

@@ -1,4 +1,4 @@
-"""The client's methods for looking at a cluster: its tasks' output, its state and its hardware."""
+"""The client's methods for looking at a cluster: its state and its hardware."""
 
 from __future__ import annotations
 
@@ -11,13 +11,10 @@ from whimbrel._client.extending import Extending
 from whimbrel._steps import Steps
 
 if TYPE_CHECKING:
-    from whimbrel._compat.echo import Echo
     from whimbrel._core import _WorkerInfo
 
 
 class Observing(Extending):
-    _echo: Echo | None = None
-
     def dump_cluster_state(
         self,
         filename: str | os.PathLike[str] = "dask-cluster-dump",
@@ -87,22 +84,3 @@ class Observing(Extending):
             }
 
         return self._run(steps())
-
-    def _started(self) -> None:
-        super()._started()
-        if self._wants_output():
-            from whimbrel._compat.echo import Echo
-
-            self._echo = Echo(self._coordinator, self._connection.cluster_id)
-
-    def _closing(self) -> None:
-        try:
-            if self._echo is not None:
-                self._echo.close()
-        finally:
-            super()._closing()
-
-    def _wants_output(self) -> bool:
-        """Not with a local cluster that has its own workers, on our streams, and none on other hosts."""
-        is_private = str(self._address).startswith(("tcp://127.0.0.1:", "unix://", "inproc://"))
-        return not is_private or getattr(self.cluster, "_size", 0) == 0

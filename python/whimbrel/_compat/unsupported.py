@@ -25,11 +25,7 @@ NAMES = {
 
 CLIENT = {
     "amm": "use replicate, rebalance and retire_workers",
-    "call_stack": _WHY,
-    "get_scheduler_logs": _LOGS,
     "get_task_stream": _WHY,
-    "get_worker_logs": _LOGS,
-    "profile": _WHY,
     "restart_workers": "use restart, or retire_workers",
     "story": _WHY,
 }

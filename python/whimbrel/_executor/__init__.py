@@ -12,6 +12,7 @@ import sys
 import threading
 
 from whimbrel import _core
+from whimbrel._executor import streams
 from whimbrel._executor.threads import Executor
 
 TYPE_CHECKING = False
@@ -24,7 +25,7 @@ _LARGEST_STACK_BYTES = 256 << 20
 
 def main() -> None:
     """Serves the worker whose socket is standard input, then ends the process and its children."""
-    control, flushes = take_over_streams()
+    control, _ = take_over_streams()
     try:
         link = _core.ExecutorLink(control, owns_process=True)
     except EOFError:
@@ -32,14 +33,14 @@ def main() -> None:
     except OSError as error:
         sys.exit(f"error: {error}")
 
+    streams.install(link)
     _prepare_process()
 
-    executor = Executor(link, flushes, owns_process=True)
+    executor = Executor(link, owns_process=True)
     try:
         # Exit handlers would pull things from under a task that still runs.
         if not executor.serve():
             atexit._run_exitfuncs()
-            executor.flush()
     except BaseException:
         executor.crash()
     _core.exit_executor(0)
@@ -51,10 +52,10 @@ def take_over_streams() -> tuple[int, list[Callable[[], None]]]:
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)
-    streams = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
-    for stream in streams:
+    texts = [stream for stream in (sys.stdout, sys.stderr) if isinstance(stream, io.TextIOWrapper)]
+    for stream in texts:
         stream.reconfigure(line_buffering=True)
-    return control, [stream.flush for stream in streams]
+    return control, [stream.flush for stream in texts]
 
 
 def _prepare_process() -> None:
@@ -74,5 +75,5 @@ def start_threads(control: int) -> None:
         link = _core.ExecutorLink(control, owns_process=False)
     except EOFError:
         return
-    executor = Executor(link, [], owns_process=False)
+    executor = Executor(link, owns_process=False)
     executor.start_thread("orders", executor.serve)

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 class ExecutorClient(Client):
     """As in Dask, it blocks in threads, and is asynchronous on the executor's event loop."""
 
+    _hears_everyone = False
+
     def __init__(self, host: Host, address: str, timeout: Duration | None) -> None:
         self._host = host
         # A client among the user's own threads must not become the user's default.
@@ -34,9 +36,6 @@ class ExecutorClient(Client):
 
     def _event_loop(self) -> AbstractEventLoop:
         return self._host.loop.asyncio_loop
-
-    def _wants_output(self) -> bool:
-        return False
 
 
 @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import threading
 
 from whimbrel import _core
 from whimbrel._dask import default
@@ -12,7 +13,7 @@ from whimbrel._imports import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable, Coroutine
+    from collections.abc import Coroutine
     from typing import Any
 
     from whimbrel._executor.actors import Stage
@@ -26,12 +27,10 @@ class Executor(Host):
     link: _core.ExecutorLink
     parameter = "dask_worker"
 
-    def __init__(
-        self, link: _core.ExecutorLink, flushes: list[Callable[[], None]], owns_process: bool
-    ) -> None:
+    def __init__(self, link: _core.ExecutorLink, owns_process: bool) -> None:
         self.link = link
         self.subject = self.worker = worker.TaskWorker(self)
-        super().__init__(self.worker.scheduler.address, flushes, owns_process)
+        super().__init__(self.worker.scheduler.address, [], owns_process)
         # Where its actors live, once it has any.
         self.stage: Stage | None = None
         self._extra_threads = 0
@@ -51,6 +50,7 @@ class Executor(Host):
             __import__("whimbrel._codec.by_value")
         for _ in range(self.worker.nthreads):
             self.start_thread("slot", self._run_slot)
+        self.start_thread("sampler", _core.sample_stacks, self.link, self.owns_process)
         try:
             return self.link.serve(self._on_call, self._on_serialise)
         finally:
@@ -80,10 +80,13 @@ class Executor(Host):
 
     def _enter_thread(self) -> None:
         worker.bind_thread(self.worker)
+        # The coroutines of tasks run on the loop.
+        if threading.current_thread().name != "whimbrel-loop":
+            _core.write_as_worker()
 
     def _run_slot(self) -> None:
         try:
-            self.link.run_slot(self._flushes, self._run_coroutine)
+            self.link.run_slot(self._run_coroutine)
         except BaseException:
             self.crash()
 

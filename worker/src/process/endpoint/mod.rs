@@ -128,7 +128,7 @@ impl<T: Send + Sync + 'static> Endpoint<T> {
         let (bell, work) = (listener.inbox.descriptor()?, listener.inbox.descriptor()?);
         let mut pipe = || listener.inbox.descriptor();
         let pipes = [pipe()?, pipe()?, pipe()?, pipe()?];
-        let capture = (owns_process && false).then(|| capture::Capture::begin(pipes)).transpose()?;
+        let capture = owns_process.then(|| capture::Capture::begin(pipes)).transpose()?;
         listener.daemon = listener.inbox.descriptor().ok();
 
         let slots =
