@@ -5,6 +5,7 @@ mod error;
 mod format;
 mod graph;
 mod jobs;
+mod launch;
 mod target;
 mod tether;
 mod why;
@@ -32,6 +33,8 @@ enum Command {
     Scheduler(Box<whimbrel_scheduler::Args>),
     /// Run workers, which run a scheduler's tasks and keep their results.
     Worker(Box<whimbrel_worker::Args>),
+    /// Run a command as the ranks of a gang, set up for a training framework.
+    Launch(Box<launch::Args>),
     /// Say what a task waits for, or how it ended.
     Why(why::Args),
     /// List the jobs, or the rows of one.
@@ -66,6 +69,7 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
     match Command::try_parse_from(arguments) {
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(builtins(), python),
+        Ok(Command::Launch(args)) => finish(args.run()),
         Ok(Command::Why(args)) => finish(args.run()),
         Ok(Command::Jobs(args)) => finish(args.jobs()),
         Ok(Command::Errors(args)) => finish(args.errors()),
