@@ -274,6 +274,10 @@ impl Connection {
         Ok(ask(&self.core, Request::Tasks(selection)))
     }
 
+    fn inspect(&self, target: String) -> Operation {
+        ask(&self.core, Request::Inspect(target))
+    }
+
     fn why(&self, key: &Bound<'_, PyAny>) -> PyResult<Operation> {
         let (core, key) = (self.core.clone(), to_key(key)?);
         Ok(super::output::operation(async move { core.why(key).await }, |py, why| why.into_py_any(py)))
