@@ -67,6 +67,8 @@ if TYPE_CHECKING:
     from whimbrel._waiting import as_completed as as_completed
     from whimbrel._waiting import fire_and_forget as fire_and_forget
     from whimbrel._waiting import wait as wait
+    from whimbrel._watch.blocks import get_task_stream as get_task_stream
+    from whimbrel._watch.blocks import performance_report as performance_report
     from whimbrel.comm import connect as connect
 
 # The private module that defines each public name.
@@ -80,6 +82,8 @@ _MODULES = {
     "as_completed": "_waiting",
     "fire_and_forget": "_waiting",
     "command": "_core",
+    "get_task_stream": "_watch.blocks",
+    "performance_report": "_watch.blocks",
     "native": "_core",
     "default_client": "_current",
     "get_client": "_current",
@@ -143,8 +147,6 @@ _MODULES |= dict.fromkeys(
         "SpecCluster",
         "SubprocessCluster",
         "get_task_metadata",
-        "get_task_stream",
-        "performance_report",
         "rpc",
         "span",
     ),

@@ -13,6 +13,7 @@ from whimbrel._compat.observing import Observing
 from whimbrel._compat.unsupported import UnsupportedClient
 from whimbrel._coordination.client import Coordinating
 from whimbrel._output.client import Inspecting
+from whimbrel._watch.client import Watching
 
 
 class Client(
@@ -26,6 +27,7 @@ class Client(
     Extending,
     Compatible,
     Workers,
+    Watching,
     Queries,
     Lifecycle,
     Coordinating,

@@ -16,18 +16,14 @@ NAMES = {
     "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
     "SpecCluster": _DEPLOY,
     "SubprocessCluster": _DEPLOY,
-    "get_task_metadata": _WHY,
-    "get_task_stream": _WHY,
-    "performance_report": _WHY,
+    "get_task_metadata": "tasks carry no metadata; get_task_stream gives their keys, workers and times",
     "rpc": _WIRE,
-    "span": _WHY,
+    "span": "use a named client.job, or performance_report around the block",
 }
 
 CLIENT = {
     "amm": "use replicate, rebalance and retire_workers",
-    "get_task_stream": _WHY,
     "restart_workers": "use restart, or retire_workers",
-    "story": _WHY,
 }
 
 LOCAL_CLUSTER = {
