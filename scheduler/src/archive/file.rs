@@ -14,6 +14,7 @@ use std::{
 
 use whimbrel_protocol::message::BLOCK_BYTES;
 
+use super::linux::give_back;
 use crate::machine::{Place, Saved};
 
 const MAGIC: &[u8; 16] = b"whimbrel results";
@@ -62,15 +63,22 @@ impl JobFile {
             }
         }
         let start = self.end.fetch_add(bytes.len() as u64, Relaxed);
-        self.file.write_all_at(&bytes, start)?;
+        // What was written of them would keep a full disk full.
+        self.file
+            .write_all_at(&bytes, start)
+            .inspect_err(|_| give_back(&self.file, start, bytes.len() as u64))?;
         Ok(places.into_iter().map(|place| Place { offset: start + place.offset, ..place }).collect())
     }
 
     /// Room for a row that is written block by block.
     pub(super) fn reserve(&self, argument_bytes: u64, value_bytes: u64) -> Place {
-        let bytes = argument_bytes + value_bytes;
-        let offset = self.end.fetch_add(bytes + bytes.div_ceil(BLOCK_BYTES) * CHECK_BYTES, Relaxed);
+        let offset = self.end.fetch_add(with_checks(argument_bytes + value_bytes), Relaxed);
         Place { offset, argument_bytes, value_bytes }
+    }
+
+    /// Frees the room of a row that was not written whole.
+    pub(super) fn abandon(&self, saved: Saved) {
+        give_back(&self.file, saved.place.offset, with_checks(saved.size_bytes()));
     }
 
     pub(super) fn write_block(&self, saved: Saved, block: u64, bytes: &[u8]) -> io::Result<()> {
@@ -121,6 +129,10 @@ impl Saved {
         let offset = self.place.offset.saturating_add(block.saturating_mul(BLOCK_BYTES + CHECK_BYTES));
         Ok((offset, BLOCK_BYTES.min(self.size_bytes() - block * BLOCK_BYTES)))
     }
+}
+
+fn with_checks(size_bytes: u64) -> u64 {
+    size_bytes + size_bytes.div_ceil(BLOCK_BYTES) * CHECK_BYTES
 }
 
 fn check(row: u32, block: &[u8]) -> [u8; CHECK_BYTES as usize] {

@@ -3,6 +3,7 @@
 
 mod file;
 mod folder;
+mod linux;
 
 use std::{io, path::PathBuf, sync::Arc};
 
@@ -77,9 +78,8 @@ impl Archive {
             let file = self.blocking(move |folder| folder.file(job)).await?;
             if let Some(source) = &source {
                 let fetch = self.fetch(&file, job, source, &mut rows, &mut outcomes);
-                if let Some(Err(Fault::Disk(error))) = self.links.until_stopped(fetch).await {
-                    return Err(error);
-                }
+                // The machine orders again whatever did not come.
+                self.links.until_stopped(fetch).await;
             }
             let append = move |folder: &Folder| {
                 let at_hand =
@@ -94,16 +94,20 @@ impl Archive {
         match save.await {
             Ok(places) => places.into_iter().for_each(|(at, place)| outcomes[at].1 = Saving::Durable(place)),
             Err(error) => {
-                let message = format!(
-                    "the scheduler cannot save the row's result in {}: {error}\n\
-                     hint: make room there, and retry the job",
-                    self.folder.name_of(job)
-                );
-                let failure = Failure::shared(FailureKind::DiskFull, message);
+                let failure = self.unwritable(job, &error);
                 outcomes.iter_mut().for_each(|(_, outcome)| *outcome = Saving::Failed(failure.clone()));
             }
         }
         Report::Saved { job, source: source.map(|source| source.id), rows: outcomes }
+    }
+
+    fn unwritable(&self, job: JobId, error: &io::Error) -> Arc<Failure> {
+        let message = format!(
+            "the scheduler cannot save the row's result in {}: {error}\n\
+             hint: make room there, and retry the job",
+            self.folder.name_of(job)
+        );
+        Failure::shared(FailureKind::DiskFull, message)
     }
 
     /// Gives rows their small values, and writes large ones as they arrive.
@@ -135,7 +139,17 @@ impl Archive {
             };
             let place = file.reserve(row.arguments.len() as u64, size_bytes.min(1 << 44));
             let saved = Saved { job, row: row.row, place };
-            *outcome = Saving::Durable(self.copy(file, saved, &row.arguments, mapping, &mut fetch).await?);
+            match self.copy(file, saved, &row.arguments, mapping, &mut fetch).await {
+                Ok(place) => *outcome = Saving::Durable(place),
+                Err(fault) => {
+                    let file = file.clone();
+                    self.blocking(move |_| file.abandon(saved)).await;
+                    if let Fault::Disk(error) = &fault {
+                        *outcome = Saving::Failed(self.unwritable(job, error));
+                    }
+                    return Err(fault);
+                }
+            }
         }
         fetch.finish();
         Ok(())

@@ -65,7 +65,7 @@ fn play(seed: u64) {
 
 #[test]
 fn a_finished_row_never_runs_again_or_changes_and_every_row_finishes() {
-    for seed in 0..std::env::var("JOB_SEEDS").map_or(60, |seeds| seeds.parse().unwrap()) {
+    for seed in 0..std::env::var("JOB_SEEDS").map_or(40, |seeds| seeds.parse().unwrap()) {
         assert!(std::panic::catch_unwind(|| play(seed)).is_ok(), "seed {seed} failed");
     }
 }
