@@ -6,6 +6,8 @@ mod format;
 mod graph;
 mod jobs;
 mod launch;
+mod report;
+mod status;
 mod target;
 mod tether;
 mod why;
@@ -35,6 +37,8 @@ enum Command {
     Worker(Box<whimbrel_worker::Args>),
     /// Run a command as the ranks of a gang, set up for a training framework.
     Launch(Box<launch::Args>),
+    /// Show how a cluster stands: its workers, progress, errors and findings.
+    Status(status::Args),
     /// Say what a task waits for, or how it ended.
     Why(why::Args),
     /// List the jobs, or the rows of one.
@@ -50,6 +54,8 @@ enum Command {
     /// Prepare graphs for training.
     #[command(subcommand)]
     Graph(graph::Command),
+    /// Write a page and a Perfetto trace from a state directory.
+    Report(report::Args),
     /// Size a Kubernetes Deployment of workers to the backlog.
     Autoscale(autoscale::Args),
     /// Run a daemon until standard input closes.
@@ -70,6 +76,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),
         Ok(Command::Worker(args)) => args.run(builtins(), python),
         Ok(Command::Launch(args)) => finish(args.run()),
+        Ok(Command::Status(args)) => finish(args.run()),
+        Ok(Command::Report(args)) => finish(args.run()),
         Ok(Command::Why(args)) => finish(args.run()),
         Ok(Command::Jobs(args)) => finish(args.jobs()),
         Ok(Command::Errors(args)) => finish(args.errors()),
