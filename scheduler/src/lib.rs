@@ -22,7 +22,6 @@ pub mod executor;
 pub mod history;
 #[doc(hidden)]
 pub mod hub;
-#[expect(dead_code)]
 mod inspect;
 #[doc(hidden)]
 pub mod journal;

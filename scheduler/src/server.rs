@@ -70,7 +70,7 @@ impl Scheduler {
         let dialer = Dialer::new(inproc_address.clone(), machine.cluster(), links.secret().clone());
         let archive = Archive::new(config.state_dir.clone(), &machine, dialer, links.clone());
         machine.take_sightings(unix_time());
-        let watch = Watch::new(links.inbox().clone(), address.to_string());
+        let watch = Watch::new(links.inbox().clone(), links.secret().clone(), address.to_string());
         let watch = WatchThread::start(watch, dashboard, config.state_dir.clone())?;
         let driver = Driver::new(machine, journal, archive, links, watch)?.run(inputs, stop.clone());
         let own_address = address.clone();

@@ -280,6 +280,15 @@ impl History {
             worst.at_us = now_us;
             self.worst_spill = Some(worst);
         }
+        let mut longest_us = FxHashMap::default();
+        for bar in self.running() {
+            longest_us.entry(bar.task.function.clone()).or_insert(now_us.saturating_sub(bar.start_us));
+        }
+        // The age of a function's oldest attempt, if that has far outlasted the others.
+        let overdue_us = |name: &str, past: &FunctionPast| {
+            let age_us = *longest_us.get(name)?;
+            (age_us > SECOND_US.max(4 * past.median_us()?)).then_some(age_us)
+        };
         // What the survey lacks is gone, so these tables are no longer than its own.
         let mut before = std::mem::take(&mut self.functions);
         for function in &survey.functions {
@@ -288,6 +297,7 @@ impl History {
             let started = count(TaskStatus::Processing);
             let remaining = count(TaskStatus::Waiting) + count(TaskStatus::Queued) + started;
             past.pace.note(now_us, function.finished + function.failed, remaining, started > 0);
+            past.pace.doubt(overdue_us(&function.name, &past));
             self.functions.insert(function.name.clone(), past);
         }
         let mut before = std::mem::take(&mut self.jobs);
@@ -295,6 +305,7 @@ impl History {
             let (mut pace, ended) =
                 (before.remove(&job.id).unwrap_or_default(), job.finished + job.failed + job.cancelled);
             pace.note(now_us, ended, job.pending + job.running, job.running > 0);
+            pace.doubt(self.functions.get(&*job.function).and_then(|past| overdue_us(&job.function, past)));
             self.jobs.insert(job.id, pace);
         }
         if self.samples.kept.back().is_none_or(|last| (seconds(now_us) - last.at).abs() >= 0.9) {

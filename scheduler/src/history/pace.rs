@@ -44,6 +44,11 @@ impl Pace {
             remaining as f64 * seconds(now_us.saturating_sub(*at_us)) / (ended - then) as f64
         });
     }
+
+    /// An attempt that is overdue at that age may well run as long again, so a shorter estimate is none.
+    pub(super) fn doubt(&mut self, overdue_us: Option<u64>) {
+        self.seconds_left.take_if(|left| overdue_us.is_some_and(|age_us| *left < seconds(age_us)));
+    }
 }
 
 #[derive(Clone, Copy, Default, Serialize)]

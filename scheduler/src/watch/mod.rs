@@ -4,6 +4,7 @@
 //! neither digesting nor rendering holds up a task.
 
 mod cluster;
+mod code;
 mod query;
 pub(crate) mod report;
 mod stream;
@@ -16,11 +17,13 @@ use std::time::{Duration, Instant, SystemTime};
 use axum::http::StatusCode;
 use serde_json::{Value, json};
 use tokio::sync::{Mutex, MutexGuard};
+use whimbrel_protocol::Secret;
 
 pub(crate) use self::query::{Params, Refusal};
 use crate::{
     driver::Inbox,
     history::History,
+    inspect::Inspector,
     machine::{Machine, observe::Survey},
 };
 
@@ -34,6 +37,7 @@ pub(crate) fn unix_time() -> Duration {
 
 pub(crate) struct Watch {
     inbox: Inbox,
+    inspector: Inspector,
     history: Mutex<History>,
     address: String,
     started: Duration,
@@ -46,8 +50,9 @@ pub(crate) struct View<'a> {
 }
 
 impl Watch {
-    pub(crate) fn new(inbox: Inbox, address: String) -> Self {
-        Self { inbox, history: Mutex::default(), address, started: unix_time() }
+    pub(crate) fn new(inbox: Inbox, secret: Secret, address: String) -> Self {
+        let inspector = Inspector::new(inbox.clone(), secret);
+        Self { inbox, inspector, history: Mutex::default(), address, started: unix_time() }
     }
 
     async fn ask<T: Send + 'static>(
@@ -84,6 +89,9 @@ impl Watch {
             "worker" => self.worker(params.name()?).await,
             "tasks" => self.tasks(params).await,
             "task" => self.task(params.key()?).await,
+            "logs" => self.logs(params.key()?).await,
+            "stack" => self.stack(params.key()?).await,
+            "profile" => self.profile(params).await,
             "progress" => params.page("functions", self.view().await?.functions(0)),
             "jobs" => params.page("jobs", self.view().await?.jobs()),
             "job" => self.job(params.name()?).await,
@@ -125,7 +133,11 @@ impl Watch {
                 Err(Refusal(StatusCode::NOT_FOUND, _)) => json!([]),
                 task => task?["history"].take(),
             },
-            "report" => return Ok(report::page(&self.record(params.window()?.since_us).await?)),
+            "report" => {
+                let mut answers = self.record(params.window()?.since_us).await?;
+                answers.insert("profile".into(), self.profile(&params).await?);
+                return Ok(report::page(&answers));
+            }
             "perfetto" => return Ok(report::perfetto(&self.view().await?.stream(&params.window()?.whole()))),
             _ => self.get(path, &params).await?,
         };

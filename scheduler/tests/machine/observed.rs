@@ -280,6 +280,10 @@ fn time_left_is_the_remaining_tasks_at_the_recent_rate() {
         watched.look();
     }
     assert_eq!(watched.history.functions["f"].pace.seconds_left, Some(12.0));
+    watched.talk.assigned(0);
+    watched.talk.running(0, 5, 9 * SECOND);
+    watched.look();
+    assert_eq!(watched.history.functions["f"].pace.seconds_left, Some(25.5));
 }
 
 #[test]
@@ -346,4 +350,22 @@ fn a_search_and_a_why_take_bounded_steps_over_many_tasks() {
         "{}",
         talk.why(5001)
     );
+}
+
+#[test]
+fn there_is_no_time_left_to_give_while_the_last_task_hangs() {
+    let mut watched = Watched::new(&[1]);
+    watched.talk.roots(1..=20);
+    watched.look();
+    for task in 1..20 {
+        watched.talk.now += Duration::from_millis(30);
+        watched.talk.assigned(0);
+        watched.talk.finish(0, task, 30_000, 8);
+    }
+    watched.look();
+    assert_eq!(watched.history.functions["f"].pace.seconds_left, Some(0.03));
+    watched.talk.assigned(0);
+    watched.talk.running(0, 20, 10 * SECOND);
+    watched.look();
+    assert_eq!(watched.history.functions["f"].pace.seconds_left, None);
 }
