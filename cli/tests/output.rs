@@ -97,6 +97,25 @@ fn a_worker_with_no_scheduler_says_how_to_name_one() {
 }
 
 #[test]
+fn a_command_with_no_cluster_says_how_to_name_one() {
+    assert_output("no_scheduler", "jobs");
+    assert_output("no_scheduler_file", "errors --scheduler-file absent.json");
+}
+
+#[test]
+fn bash_completes_commands_and_flags() {
+    let script = r#"source <("$0" completions bash); COMP_WORDS=(whimbrel "$@"); COMP_CWORD=$#
+                    _whimbrel whimbrel "${COMP_WORDS[-1]}" "${COMP_WORDS[-2]}"; echo "${COMPREPLY[@]}""#;
+    let complete = |words: &[&str]| {
+        let bash =
+            Command::new("bash").args(["-c", script, env!("CARGO_BIN_EXE_whimbrel")]).args(words).output();
+        String::from_utf8(bash.unwrap().stdout).unwrap()
+    };
+    assert_eq!(complete(&["err"]), "errors\n");
+    assert_eq!(complete(&["retry", "--js"]), "--json\n");
+}
+
+#[test]
 fn a_malformed_address_is_explained() {
     assert_output("malformed_address", "worker tcp://127.0.0.1");
 }

@@ -145,6 +145,13 @@ def test_cancel_stops_a_running_row_and_retry_brings_it_back(client, name):
     assert client.gather(job.retry(fn=lambda row: "fixed").futures) == ["fixed", 1, 2, 3, 4, 5]
 
 
+def test_a_job_stands_for_its_futures_and_cancelling_one_cancels_its_row(client, name):
+    job = client.job(name, hang_on_zero, range(3))
+    job.futures[0].cancel()
+    assert [job.wait()[state] for state in ("finished", "cancelled")] == [2, 1]
+    assert len(wait(job.retry(fn=abs)).done) == 3
+
+
 def test_max_fails_cancels_the_rest(client, name):
     def slow_failure(row):
         time.sleep(0.03)

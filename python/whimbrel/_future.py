@@ -213,6 +213,8 @@ def _parts(item: Any) -> list[Any]:
         return list(item)
     if isinstance(item, dict):
         return list(item.values())
+    if (jobs := sys.modules.get("whimbrel._jobs.job")) is not None and isinstance(item, jobs.Job):
+        return list(item.futures)
     if (spec := sys.modules.get("dask._task_spec")) is None or isinstance(item, type):
         return []
     if isinstance(item, spec.Task):

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from whimbrel import _core
+from whimbrel._errors import ClosedClientError
 from whimbrel._jobs.causes import causes
 from whimbrel._jobs.identity import Identities
 from whimbrel._options import Duration, seconds, whole_number
@@ -96,7 +97,7 @@ class Job:
     def _standing(self) -> tuple[str, dict[str, Any] | None]:
         try:
             info = self._handle.info(False).wait(_REPR_PATIENCE_S)
-        except (OSError, RuntimeError) as error:
+        except (ClosedClientError, OSError, RuntimeError) as error:
             return str(error), None
         counts = ", ".join(f"{info[state]} {state}" for state in _STATES if info[state])
         return counts or "no rows", info

@@ -51,7 +51,11 @@ impl Machine {
             this.tasks[task].consumers.iter().map(|edge| edge.task).filter(|task| this.is_unfinished(*task))
         });
         let held_by_another = |task: &TaskIndex| {
-            !force && this.tasks[*task].holds.iter().any(|hold| hold.id.client() != client)
+            !force
+                && this.tasks[*task]
+                    .holds
+                    .iter()
+                    .any(|hold| hold.id.client() != client && hold.id != super::jobs::PIN)
         };
         let mut spared: TaskSet = reached.iter().copied().filter(held_by_another).collect();
         spread(&mut spared, |task| {

@@ -265,6 +265,6 @@ fn describe_job(id: JobId, job: &Job) -> JobInfo {
         failed,
         cancelled,
         busy: Duration::from_micros(job.busy_us),
-        halted: head.halted,
+        halted: head.halted.filter(|_| cancelled > 0),
     }
 }

@@ -148,10 +148,10 @@ impl Machine {
         // The same function again must not stop the rows that run it.
         let with_other = with.filter(|(_, identity)| *identity != job.head.identity);
         self.change_head(id, |head| (head.excused, head.halted) = (0, None));
-        let mut tasks = self.tasks_of(id, UNSUCCESSFUL);
+        let tasks = self.tasks_of(id, UNSUCCESSFUL);
         let unfinished = with_other.map(|_| self.tasks_of(id, UNFINISHED)).unwrap_or_default();
-        self.retry_tasks(tasks.clone());
-        for &task in &unfinished {
+        self.retry_tasks(tasks);
+        for task in unfinished {
             if let State::Assigned { worker } = self.tasks[task].state {
                 self.stop(worker, self.tasks[task].id);
             }
@@ -159,7 +159,11 @@ impl Machine {
         }
         self.agenda.wanted.reverse();
         let Some((function, identity)) = with else { return };
-        tasks.extend(unfinished);
+        // One whose result is not saved yet may have to run again too.
+        let unsaved = self.jobs.all[&id].rows.values().filter(|(row, _)| row.place.is_none());
+        let tasks = unsaved.filter_map(|(row, _)| self.tasks.find(row.task));
+        let tasks: Vec<_> =
+            tasks.filter(|task| with_other.is_some() || !self.tasks[*task].state.is_active()).collect();
         // What these tasks left in their old queues would come to life when they are queued anew.
         let classes: FxHashSet<_> = tasks.iter().map(|task| self.tasks[*task].class).collect();
         classes.into_iter().for_each(|class| self.classes[class].tidy(&self.tasks));
