@@ -49,8 +49,10 @@ impl Pipes {
         async fn ready(slot: &mut Option<Watched>) {
             let Some(reader) = slot else { return std::future::pending().await };
             let is_open = reader.readable().await.is_ok_and(|mut ready| {
+                // Clearing empties the guard, though the pipe stays ready for ever once it is closed.
+                let is_closed = ready.ready().is_read_closed();
                 ready.clear_ready();
-                !ready.ready().is_read_closed() || ioctl_fionread(&*reader).is_ok_and(|bytes| bytes > 0)
+                !is_closed || ioctl_fionread(&*reader).is_ok_and(|bytes| bytes > 0)
             });
             slot.take_if(|_| !is_open);
         }
