@@ -2,15 +2,13 @@
 "use strict";
 
 function stackText({ frames }) {
-  const lines = ({ file, line, function: called, code: text }) => `${file}:${line} in ${called}${text ? `\n    ${text}` : ""}`;
-  return frames.map(lines).join("\n");
+  return frames.map((frame) => `${frame.file}:${frame.line} in ${frame.function}`).join("\n");
 }
 
 function logList({ attempts, error }) {
   if (error) return note(error);
   const written = (attempt, index) => (attempt.stdout || attempt.stderr) && [
     h("h3", {}, `Attempt ${index + 1}, on ${attempt.worker}`),
-    attempt.dropped_bytes > 0 && note(`${bytes(attempt.dropped_bytes)} of it were not kept.`),
     attempt.stdout ? code(attempt.stdout) : null,
     attempt.stderr ? [note("Standard error"), code(attempt.stderr)] : null,
   ];
@@ -76,7 +74,9 @@ views.task = {
 views.worker = {
   async load({ name, seconds }) {
     const worker = await ask("worker", { name });
-    return { ...worker, stream: !recorded && (await ask("stream", { worker: worker.name, seconds })) };
+    if (recorded) return worker;
+    const [stream, log] = await Promise.all([ask("stream", { worker: worker.name, seconds }), askPart("worker/log", { name })]);
+    return { ...worker, stream, log };
   },
   draw(worker, parameters) {
     const pairs = (object) => Object.entries(object).map(([name, value]) => `${name} ${value}`).join(", ");
@@ -102,6 +102,8 @@ views.worker = {
       worker.stream && streamCard(worker.stream, "worker", parameters),
       card("Running longest", ".half", runningTable(worker.running_tasks)),
       card("About", ".half", table(facts.filter(([, value]) => value), [["Fact", ([name]) => name], ["Value", ([, value]) => value, "prose"]])),
+      worker.log?.lines?.length > 0 &&
+        card("Log", "", code(worker.log.lines.map((line) => `${clock(line.at)} ${line.level} ${line.message}`).join("\n"))),
     ];
   },
 };

@@ -53,6 +53,7 @@ views[""] = {
       cards,
       totals.gangs > 0 && card(titled("Gangs", "gangs"), "", gangTable(lists.gangs)),
       card(titled("Transfers", "transfers"), "", transferTable(lists.transfers)),
+      recorded?.code != null && card("Code", "", h("details", {}, h("summary", {}, "What made this report"), code(recorded.code))),
       h("p.dim", { "data-name": "about" }, `Whimbrel ${cluster.version} at ${cluster.address}, started at ${clock(cluster.started)}.`),
     ];
   },
