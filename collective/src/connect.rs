@@ -4,7 +4,7 @@
 //! its addresses over it, and the lower dials one: a socket that only the same host can reach, over which
 //! it is given shared memory, or else a port.
 
-use std::time::Duration;
+use std::{io, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use serde::{Deserialize, Serialize};
@@ -25,8 +25,8 @@ const REDIAL: Duration = Duration::from_millis(100);
 #[derive(Serialize, Deserialize)]
 struct Offer {
     local: Address,
-    /// A worker that listens on no network gives its ranks no port.
-    remote: Option<Address>,
+    /// Or why there is no port, which matters only to a rank on another host.
+    remote: Result<Address, String>,
 }
 
 /// Goes on after one pair has failed, so that the other neighbours can be told why.
@@ -101,9 +101,9 @@ async fn dial(spec: &RankSpec, hello: HubHello, relay: &mut Link) -> Result<Chan
     let peer = hello.peer;
     let Offer { local, remote } = hear(relay, peer).await?;
     let dialled = async {
-        let mut link = match (Link::connect(&local, &spec.secret).await, &remote) {
-            (Err(_), Some(remote)) => Link::connect(remote, &spec.secret).await?,
-            (link, _) => link?,
+        let mut link = match Link::connect(&local, &spec.secret).await {
+            Ok(link) => link,
+            Err(_) => Link::connect(&remote.map_err(io::Error::other)?, &spec.secret).await?,
         };
         link.reader.set_patience(Some(PATIENCE));
         link.writer.send(&hello).await?;
@@ -132,17 +132,17 @@ async fn listen(spec: &RankSpec, hello: HubHello, relay: &mut Link) -> Result<Ch
     };
     let local = Listener::bind(&Address::fresh_unix()).await.map_err(failed)?;
     let remote = match spec.worker.host() {
-        Some(_) => Some(Listener::bind(&spec.worker.sibling()).await.map_err(failed)?),
-        None => None,
+        Some(_) => Listener::bind(&spec.worker.sibling()).await.map_err(|error| error.to_string()),
+        None => Err("its worker listens on no network".into()),
     };
-    let offer =
-        Offer { local: local.address().clone(), remote: remote.as_ref().map(|port| port.address().clone()) };
+    let port = remote.as_ref().map(|port| port.address().clone()).map_err(Clone::clone);
+    let offer = Offer { local: local.address().clone(), remote: port };
     relay.writer.send(&Ok::<_, Fault>(offer)).await.map_err(failed)?;
 
     let expected = HubHello { rank: peer, peer: hello.rank, ..hello };
     let mut link = tokio::select! {
         link = accept(spec, &local, expected) => link,
-        Some(link) = async { Some(accept(spec, remote.as_ref()?, expected).await) } => link,
+        Some(link) = async { Some(accept(spec, remote.as_ref().ok()?, expected).await) } => link,
         heard = hear(relay, peer) => return Err(heard.err().unwrap_or(Fault::out_of_step(peer))),
     };
     if !link.writer.passes_descriptors() {

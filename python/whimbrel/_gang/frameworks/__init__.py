@@ -31,9 +31,6 @@ _FRAMEWORKS = {
 
 _PROCESS = os.urandom(16)
 
-# Servers end with the rank's process. Freeing one would wait for clients that may never leave.
-_kept: list[object] = []
-
 
 def check_framework(framework: str | None, topology: str) -> None:
     """Raises for what can be known to be wrong before the gang is submitted."""
@@ -70,6 +67,5 @@ def start(spec: RankSpec, comm: Communicator) -> Callable[[], None]:
             f"framework={spec.framework!r} needs a process for each rank\n"
             "hint: start the cluster without processes=False"
         )
-    leave = module.start(spec, comm)
-    _kept.append(leave)
+    leave: Callable[[], None] = module.start(spec, comm)
     return leave

@@ -1,7 +1,7 @@
 """Federated XGBoost: rank 0 runs the server, and the others reach it through the hub.
 
-That server listens on every interface and cannot be told otherwise, so it is made to ask for a certificate
-that only this gang has.
+That server opens its port on every interface and cannot be told otherwise, so it is also made to ask for a
+certificate that only this gang has.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from xgboost.federated import FederatedTracker
 
 from whimbrel import _core
 from whimbrel._gang.communicator import Communicator
-from whimbrel._gang.frameworks.ports import reserve
+from whimbrel._gang.frameworks.ports import confined_to_loopback, reserve, servers, wait_until_listening
 
 _LOOPBACK = "127.0.0.1"
 
@@ -28,14 +28,14 @@ if not xgboost.build_info().get("USE_FEDERATED"):
 
 
 def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
-    server, port = None, 0
+    port = 0
     pems = comm.broadcast(_core.make_certificate(_LOOPBACK) if spec.rank == 0 else ("", ""))
     with tempfile.TemporaryDirectory() as folder:
         certificate, key = f"{folder}/certificate.pem", f"{folder}/key.pem"
         for path, pem in zip((certificate, key), pems, strict=True):
             Path(path).write_text(pem)
         if spec.rank == 0:
-            with reserve(_LOOPBACK) as holder:
+            with reserve(_LOOPBACK) as holder, confined_to_loopback():
                 port = holder.getsockname()[1]
                 server = FederatedTracker(
                     n_workers=spec.size,
@@ -45,9 +45,9 @@ def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
                     server_cert_path=certificate,
                     client_cert_path=certificate,
                 )
+                servers.append(server)
                 server.start()
-                # It answers once it listens.
-                server.worker_args()
+                wait_until_listening(_LOOPBACK, port)
         forwarder = _core.Forwarder(spec, port)
         comm.barrier()
         collective.init(
@@ -60,7 +60,7 @@ def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
             federated_client_cert_path=certificate,
         )
 
-    def leave(server: object = server) -> None:
+    def leave() -> None:
         collective.finalize()
         # The server must outlive them.
         comm._wait_for_others_to_return()

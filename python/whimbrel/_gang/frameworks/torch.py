@@ -11,7 +11,7 @@ import torch.distributed
 
 from whimbrel import _core
 from whimbrel._gang.communicator import Communicator
-from whimbrel._gang.frameworks.ports import own_ip, reserve
+from whimbrel._gang.frameworks.ports import own_ip, reserve, servers
 
 
 def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
@@ -28,6 +28,7 @@ def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
         port, descriptor = listener.getsockname()[1], listener.detach()
     ip, port = comm.broadcast((ip, port))
     store = torch.distributed.TCPStore(ip, port, spec.size, spec.rank == 0, master_listen_fd=descriptor)
+    servers.append(store)
 
     os.environ.update(
         MASTER_ADDR=ip,
@@ -42,7 +43,7 @@ def start(spec: _core.RankSpec, comm: Communicator) -> Callable[[], None]:
     backend = "cpu:gloo,cuda:nccl" if all(comm.allgather(has_nccl)) else "gloo"
     torch.distributed.init_process_group(backend, store=store, rank=spec.rank, world_size=spec.size)
 
-    def leave(store: object = store) -> None:
+    def leave() -> None:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
         # The store must outlive them.
