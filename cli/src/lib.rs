@@ -6,7 +6,9 @@ mod format;
 mod graph;
 mod jobs;
 mod launch;
+mod logs;
 mod report;
+mod run;
 mod status;
 mod target;
 mod tether;
@@ -39,10 +41,14 @@ enum Command {
     Launch(Box<launch::Args>),
     /// Show how a cluster stands: its workers, progress, errors and findings.
     Status(status::Args),
+    /// Run a command, once for each number or line.
+    Run(Box<run::Args>),
     /// Say what a task waits for, or how it ended.
     Why(why::Args),
     /// List the jobs, or the rows of one.
     Jobs(jobs::Any),
+    /// Print what a job or a task has written.
+    Logs(logs::Args),
     /// Show why tasks failed, by cause.
     Errors(jobs::Any),
     /// Run a job's failed and cancelled rows again.
@@ -78,6 +84,8 @@ pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf
         Ok(Command::Launch(args)) => finish(args.run()),
         Ok(Command::Status(args)) => finish(args.run()),
         Ok(Command::Report(args)) => finish(args.run()),
+        Ok(Command::Run(args)) => finish(args.run()),
+        Ok(Command::Logs(args)) => finish(args.run()),
         Ok(Command::Why(args)) => finish(args.run()),
         Ok(Command::Jobs(args)) => finish(args.jobs()),
         Ok(Command::Errors(args)) => finish(args.errors()),

@@ -25,10 +25,7 @@ impl Args {
                 Reply::Tasks(mut found) if !found.is_empty() => found.swap_remove(0).key,
                 _ => keys[0].clone(),
             };
-            match client.raw().request(Request::Why(key)).await? {
-                Reply::Text(sentence) => Ok(sentence),
-                _ => Err(Error::new("the scheduler's reply does not fit the request")),
-            }
+            Ok(client.raw().why(key).await?)
         });
         let why = answer.await?;
         self.format.print(&json!({"key": self.key, "why": why}), |_| why.clone())

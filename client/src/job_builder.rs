@@ -11,7 +11,7 @@ use crate::{
     Arg, Args, Client, Error, Job, Task, TaskFuture,
     arguments::Encoder,
     job,
-    raw::{JobRow, NewJob},
+    raw::{FunctionHandle, JobRow, NewJob},
 };
 
 /// A job that lacks its rows. It is made by [`Client::job`] or [`crate::Submitter::job`].
@@ -69,18 +69,23 @@ impl JobBuilder {
         self.start(task, calls.into_iter().map(|(label, args)| (Some(label), args)))?.await
     }
 
+    /// Runs a program on each item that it has not succeeded on. See [`Client::command`].
+    pub async fn commands(
+        self,
+        command: &crate::Command,
+        items: impl IntoIterator<Item = impl AsRef<std::ffi::OsStr>>,
+    ) -> Result<Job, Error> {
+        let rows = items.into_iter().map(|item| crate::command::row(item.as_ref())).collect();
+        let function = self.client.raw().define(command.function());
+        self.send(function, rows)?.await
+    }
+
     fn start<A, R, P: Args<A>, I: Iterator<Item = (Option<String>, P)>>(
         self,
         task: Task<A, R>,
         calls: I,
     ) -> Result<impl Future<Output = Result<Job, Error>> + use<A, R, P, I>, Error> {
-        let Self { client, options, name, version, max_fails, is_named } = self;
-        if is_named {
-            return Err(Error::Refused(
-                "a job names its rows itself, so it takes neither key nor pure".into(),
-            ));
-        }
-        let mut encoder = Encoder::new(client.raw());
+        let mut encoder = Encoder::new(self.client.raw());
         let rows = calls.map(|(label, args)| {
             let (arguments, inputs) = encoder.call(args).map_err(Error::Encode)?;
             let (identity, text) = match label {
@@ -93,7 +98,21 @@ impl JobBuilder {
             Ok(JobRow { identity, text, arguments, inputs })
         });
         let rows = rows.collect::<Result<_, Error>>()?;
-        let function = client.function(task.name());
+        let function = self.client.function(task.name());
+        self.send(function, rows)
+    }
+
+    fn send(
+        self,
+        function: FunctionHandle,
+        rows: Vec<JobRow>,
+    ) -> Result<impl Future<Output = Result<Job, Error>> + use<>, Error> {
+        let Self { client, options, name, version, max_fails, is_named } = self;
+        if is_named {
+            return Err(Error::Refused(
+                "a job names its rows itself, so it takes neither key nor pure".into(),
+            ));
+        }
         let identity = function.digest().then(Digest::of(version.as_bytes()));
         Ok(client.raw().start_job(NewJob { name, function, identity, options, max_fails }, rows))
     }

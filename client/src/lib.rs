@@ -27,6 +27,7 @@
 
 mod arguments;
 mod client;
+mod command;
 mod completed;
 mod error;
 mod future;

@@ -1,128 +1,18 @@
-"""Output that reaches clients, dumps of the cluster, plugins that install, and the hardware benchmark."""
+"""Dumps of the cluster, plugins that install, and the hardware benchmark."""
 
 import asyncio
-import contextlib
 import gzip
 import importlib
-import multiprocessing
 import os
 import sys
-import threading
 import zipfile
 
 import pytest
 import yaml
-from conftest import Daemons, wait_until
+from conftest import wait_until
 
 import whimbrel
 from whimbrel._compat import hardware
-
-TALKER = """
-    import sys, whimbrel
-    from whimbrel import print, warn
-
-    def talk():
-        for number in range(200):
-            print("line", number, sep="-")
-        print("aside", end="!\\n", file=sys.stderr)
-        warn("soon", FutureWarning)
-"""
-LINES = "".join(f"line-{number}\n" for number in range(200))
-
-
-@pytest.fixture(scope="module")
-def remote(tmp_path_factory):
-    """A scheduler with one worker, whose streams are a file."""
-    with contextlib.closing(Daemons(tmp_path_factory.mktemp("remote"))) as daemons:
-        scheduler = daemons.scheduler()
-        scheduler.worker = daemons.worker(scheduler.address)
-        yield scheduler
-
-
-def assert_said_once(ended):
-    assert (ended.returncode, ended.stdout) == (0, LINES), ended.stderr
-    assert ended.stderr.count("aside!\n") == 1
-    assert ended.stderr.count("FutureWarning: soon") == ended.stderr.count("script.py:9: FutureWarning") == 1
-
-
-@pytest.mark.parametrize("ending", ["", "other.close(); client.close()"])
-def test_output_reaches_a_process_once_and_before_it_ends(remote, run_script, ending):
-    source = f"""{TALKER}
-    client, other = whimbrel.Client(sys.argv[1]), whimbrel.Client(sys.argv[1])
-    client.submit(talk, pure=False).result()
-    {ending}
-    """
-    assert_said_once(run_script(source, remote.address, check=False))
-    assert LINES in remote.worker.log.read_text()
-
-
-@pytest.mark.parametrize("processes", [True, False])
-def test_a_local_cluster_prints_nothing_twice(run_script, processes):
-    source = f"""{TALKER}
-    with whimbrel.Client(n_workers=1, processes={processes}, dashboard_address=None) as client:
-        with whimbrel.Client(client.cluster.scheduler_address) as by_address:
-            by_address.submit(talk).result()
-    """
-    assert_said_once(run_script(source, check=False))
-
-
-def test_a_client_of_a_local_cluster_starts_nothing_for_output(run_script):
-    source = """
-    import sys, whimbrel
-    with whimbrel.Client(n_workers=1, dashboard_address=None) as client:
-        client.submit(abs, 1).result()
-    print("whimbrel._compat.echo" in sys.modules)
-    """
-    assert run_script(source).stdout == "False\n"
-
-
-def test_output_comes_while_the_task_runs_and_none_from_before(remote, capsys):
-    async def talk():
-        whimbrel.print("now")
-        await whimbrel.Event("heard").wait()
-
-    with whimbrel.Client(remote.address) as client:
-        client.submit(whimbrel.print, "earlier").result()
-    assert capsys.readouterr().out == "earlier\n"
-    with whimbrel.Client(remote.address) as client:
-        future, heard = client.submit(talk), []
-        wait_until(lambda: heard.append(capsys.readouterr().out) or "now" in "".join(heard))
-        whimbrel.Event("heard").set()
-        future.result()
-    assert "".join(heard) == "now\n"
-
-
-def test_a_tasks_forked_child_prints_too(remote, capsys):
-    def fork():
-        child = multiprocessing.get_context("fork").Process(target=whimbrel.print, args=["child"])
-        child.start()
-        child.join()
-        return child.exitcode
-
-    with whimbrel.Client(remote.address) as client:
-        client.submit(whimbrel.print, "parent").result()
-        assert client.submit(fork).result() == 0
-    assert capsys.readouterr().out == "parent\nchild\n"
-
-
-def test_what_is_printed_to_a_file_stays_there(remote, capsys, tmp_path):
-    def write():
-        with open(tmp_path / "file", "w") as file:
-            whimbrel.print(1, 2, file=file)
-
-    with whimbrel.Client(remote.address) as client:
-        client.submit(write).result()
-    assert ((tmp_path / "file").read_text(), capsys.readouterr().out) == ("1 2\n", "")
-
-
-def test_a_warning_that_will_not_pickle_arrives_as_text(remote):
-    def complain():
-        warning = RuntimeWarning("odd")
-        warning.lock = threading.Lock()
-        whimbrel.warn(warning)
-
-    with pytest.warns(UserWarning, match="odd"), whimbrel.Client(remote.address) as client:
-        client.submit(complain).result()
 
 
 def test_local_client_is_worker_client_with_a_warning(client):

@@ -7,6 +7,7 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::JobId;
 use crate::{Attempt, Blob, Key, TaskId, WorkerId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -16,7 +17,8 @@ pub enum Stream {
     Stderr,
     /// A line of Whimbrel's own, which stands for output that was left out.
     Skipped,
-    /// Something for a Python client to act on, such as a warning. It is in no log.
+    /// Something for a Python client to act on, such as a warning. It is in no log. With no bytes it
+    /// says that a command's attempt has failed.
     Event,
 }
 
@@ -87,7 +89,16 @@ impl AttemptLog {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum LogSubject {
     Task(Key),
-    Job(String),
+    Job(JobId),
+}
+
+impl LogSubject {
+    pub fn covers(&self, key: &Key) -> bool {
+        match self {
+            Self::Task(own) => own == key,
+            Self::Job(own) => JobId::of(key).is_some_and(|(job, _)| job == *own),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

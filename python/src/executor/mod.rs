@@ -4,6 +4,7 @@
 //! one more thread takes the orders.
 
 mod c_streams;
+mod child_pipes;
 mod dump;
 mod held;
 mod interrupt;
@@ -81,6 +82,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(linux::run_past_exit, module)?)?;
     module.add_function(wrap_pyfunction!(output::attribute_output, module)?)?;
     module.add_function(wrap_pyfunction!(output::captures_output, module)?)?;
+    module.add_function(wrap_pyfunction!(output::descriptor_for_child, module)?)?;
     module.add_function(wrap_pyfunction!(output::tell_clients, module)?)?;
     module.add_function(wrap_pyfunction!(output::write_as_worker, module)?)?;
     module.add_function(wrap_pyfunction!(output::write_output, module)?)?;

@@ -15,7 +15,7 @@ use std::{
 use pyo3::{buffer::PyBuffer, prelude::*, sync::PyOnceLock, types::PyBytes};
 use whimbrel_protocol::message::Stream;
 
-use super::{c_streams, link::Link, slot};
+use super::{c_streams, child_pipes, link::Link, slot};
 
 /// The link of an executor that is a process of its own.
 static LINK: OnceLock<Py<Link>> = OnceLock::new();
@@ -47,6 +47,7 @@ fn own_ticket() -> Option<u64> {
 pub(super) fn emit(descriptor: RawFd, bytes: &[u8]) -> io::Result<()> {
     if let Some((link, stream)) = capturing(descriptor) {
         if let Some(ticket) = own_ticket() {
+            child_pipes::catch_up();
             link.endpoint.write(Some(ticket), stream, bytes, false);
             return Ok(());
         }
@@ -55,13 +56,18 @@ pub(super) fn emit(descriptor: RawFd, bytes: &[u8]) -> io::Result<()> {
             return link.endpoint.write_as_worker(stream, bytes);
         }
     }
+    write_plainly(descriptor, bytes)
+}
+
+pub(super) fn write_plainly(descriptor: RawFd, bytes: &[u8]) -> io::Result<()> {
     // SAFETY: the file is never dropped, and a write to a closed descriptor only fails.
     ManuallyDrop::new(unsafe { File::from_raw_fd(descriptor) }).write_all(bytes)
 }
 
-/// Routes `os.write` and the C library's streams through here, in an executor process.
+/// Routes `os.write` and the C library's streams through here, in an executor process whose tasks
+/// share its descriptors. Says whether they do.
 #[pyfunction]
-pub(super) fn attribute_output(link: Bound<'_, Link>) -> PyResult<()> {
+pub(super) fn attribute_output(link: Bound<'_, Link>) -> PyResult<bool> {
     let (py, slots) = (link.py(), link.get().endpoint.identity.slots);
     // With one slot, all that reaches a descriptor is known to be the running task's.
     if LINK.set(link.unbind()).is_ok() && slots > 1 {
@@ -70,7 +76,7 @@ pub(super) fn attribute_output(link: Bound<'_, Link>) -> PyResult<()> {
         os.setattr("write", wrap_pyfunction!(write, &os)?)?;
         c_streams::replace();
     }
-    Ok(())
+    Ok(slots > 1)
 }
 
 /// Writes a bytes object to a file descriptor.
@@ -97,6 +103,13 @@ pub(super) fn write_output(descriptor: RawFd, data: &Bound<'_, PyAny>) -> PyResu
     Ok(bytes.len())
 }
 
+/// What a process that this thread's task starts is to have in place of that standard descriptor.
+#[pyfunction]
+pub(super) fn descriptor_for_child(descriptor: RawFd) -> PyResult<Option<RawFd>> {
+    let writer = |((link, stream), ticket)| child_pipes::writer(link, ticket, stream);
+    Ok(capturing(descriptor).zip(own_ticket()).map(writer).transpose()?)
+}
+
 /// Says that what this thread writes outside a task is the worker's own, whatever tasks are running.
 #[pyfunction]
 pub(super) fn write_as_worker() {
@@ -115,6 +128,9 @@ pub(super) fn tell_clients(link: &Bound<'_, Link>, descriptor: Option<RawFd>, da
     let (py, link) = (link.py(), link.get());
     let (ticket, stream) = (own_ticket(), descriptor.and_then(stream).unwrap_or(Stream::Event));
     if link.origin.is_here() {
-        py.detach(|| link.endpoint.write(ticket, stream, data, true));
+        py.detach(|| {
+            child_pipes::catch_up();
+            link.endpoint.write(ticket, stream, data, true);
+        });
     }
 }

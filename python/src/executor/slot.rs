@@ -22,6 +22,7 @@ use whimbrel_protocol::{
 use whimbrel_worker::process::{Given, Started};
 
 use super::{
+    child_pipes,
     held::Held,
     interrupt::{Target, raise_pending},
     job::{self, Returned},
@@ -103,8 +104,11 @@ impl<'py> Slot<'_, 'py> {
             ),
             Err(error) => (Err(Arc::new(codec::encode_exception(py, &error))), None),
         };
-        if !link.endpoint.is_output_settled() {
-            py.detach(|| link.endpoint.settle_output());
+        if child_pipes::are_open() || !link.endpoint.is_output_settled() {
+            py.detach(|| {
+                child_pipes::close();
+                link.endpoint.settle_output();
+            });
         }
         let seceded = current.seceded.take();
         if seceded {

@@ -137,6 +137,19 @@ class Cluster(Service[Handle]):
         with whimbrel.Client(self, set_as_default=False) as client:
             return client.scheduler_info()
 
+    def get_logs(self, cluster: bool = True, scheduler: bool = True, workers: Any = True) -> Any:
+        """The own logs of the scheduler and of all workers, or of those listed, newest line first."""
+
+        def read() -> Any:
+            with whimbrel.Client(self._local_address, security=self.security, set_as_default=False) as client:
+                return client._run(client._cluster_logs(cluster, scheduler, workers))
+
+        if not self.asynchronous:
+            return read()
+        import asyncio
+
+        return asyncio.to_thread(read)
+
     def get_client(self) -> Client:
         """A client of this cluster: the current one if it is, and a new one otherwise."""
         try:

@@ -7,7 +7,6 @@ from typing import Any, NoReturn
 _DEPLOY = "use LocalCluster, SSHCluster or SLURMCluster, or start `whimbrel scheduler` and `whimbrel worker`"
 _SCALE = "use LocalCluster.scale"
 _WHY = "client.why(future) says what a task waits for, and client.scheduler_info() how workers stand"
-_LOGS = "schedulers, workers and tasks write to the standard error of their command"
 _WIRE = "Whimbrel has a protocol of its own"
 
 # Each name with its hint. A capital makes it a class, so that it can be subclassed.
@@ -28,7 +27,6 @@ CLIENT = {
 
 LOCAL_CLUSTER = {
     "from_name": "connect with Client(address)",
-    "get_logs": _LOGS,
     "loop": "use client.loop",
     "new_worker_spec": _SCALE,
     "start_worker": _SCALE,

@@ -6,6 +6,7 @@ import io
 import sys
 
 from whimbrel import _core
+from whimbrel._imports import when_imported
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -38,10 +39,28 @@ class _Attributed(io.BufferedIOBase):
 
 
 def install(link: _core.ExecutorLink) -> None:
-    _core.attribute_output(link)
+    if _core.attribute_output(link):
+        when_imported("subprocess", _attribute_children)
     for descriptor, name in (1, "stdout"), (2, "stderr"):
         binary: Any = _Attributed(descriptor, f"<{name}>")
         stream = io.TextIOWrapper(binary, "utf-8", "backslashreplace", write_through=True)
         stream.mode = "w"  # type: ignore[misc]
         setattr(sys, name, stream)
         setattr(sys, f"__{name}__", stream)
+
+
+def _attribute_children() -> None:
+    """Gives a process that would inherit the shared descriptors those of its own task."""
+    import functools
+    import subprocess
+
+    plain = subprocess.Popen.__init__
+
+    @functools.wraps(plain)
+    def start(self: Any, *args: Any, **kwargs: Any) -> None:
+        for position, descriptor, name in (4, 1, "stdout"), (5, 2, "stderr"):
+            if len(args) <= position and kwargs.get(name) is None:
+                kwargs[name] = _core.descriptor_for_child(descriptor)
+        plain(self, *args, **kwargs)
+
+    subprocess.Popen.__init__ = start  # type: ignore[method-assign]

@@ -80,7 +80,7 @@ def _show(descriptor: int, data: bytes) -> None:
     try:
         if descriptor != EVENT:
             _write(descriptor, data.decode(errors="replace"))
-        elif (event := _core.loads(data))["destination"] == destination(event["descriptor"]):
+        elif not data or (event := _core.loads(data))["destination"] == destination(event["descriptor"]):
             pass
         elif "warning" in event:
             _warn(event)

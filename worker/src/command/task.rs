@@ -9,7 +9,7 @@ use std::{
 use rmpv::ValueRef;
 use whimbrel_protocol::{
     Command,
-    message::{Failure, FailureKind, Function},
+    message::{Failure, FailureKind, Function, Stream},
     value::MESSAGE_PACK,
 };
 
@@ -41,7 +41,9 @@ pub(crate) fn run(function: &Function, arguments: &[u8]) -> Result<Vec<u8>, Arc<
         process.env(name, value);
     }
     let ended = process.run(&task).map_err(|error| failed(error.to_string()))?;
-    if !ended.success() {
+    if !ended.success() || ended.stopped {
+        // Whoever collects its output then knows that it is not that of an attempt that succeeds later.
+        task.write_now(Stream::Event, Vec::new());
         let failure = Failure::new(FailureKind::Raised, format!("{} {ended}", function.name));
         return Err(Arc::new(Failure { traceback: ended.stderr_tail, ..failure }));
     }

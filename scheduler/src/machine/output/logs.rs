@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use rustc_hash::FxHashMap;
 use whimbrel_protocol::{
     Attempt, Digest, Key, TaskId,
-    message::{AttemptLog, LogPart, Stream, Writer},
+    message::{AttemptLog, JobId, LogPart, Stream, Writer},
 };
 
 const HEAD_BYTES: usize = 256 << 10;
@@ -146,6 +146,14 @@ impl Store {
         {
             self.size_bytes -= self.tasks.remove(&oldest).map_or(0, |entry| entry.size_bytes());
         }
+    }
+
+    /// The logs of a job's rows, in their order.
+    pub(super) fn read_job(&self, job: JobId) -> Vec<AttemptLog> {
+        let row = |entry: &Entry| JobId::of(&entry.key).filter(|(of, _)| *of == job).map(|(_, row)| row);
+        let rows: BTreeMap<_, _> =
+            self.tasks.iter().filter_map(|(key, entry)| Some((row(entry)?, *key))).collect();
+        rows.into_values().flat_map(|key| self.read(key, None)).collect()
     }
 
     /// The logs under a key. With `task`, those of earlier tasks of that key are left out.

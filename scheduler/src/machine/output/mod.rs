@@ -14,8 +14,8 @@ use smallvec::SmallVec;
 use whimbrel_protocol::{
     ClientNumber, HoldId, Key, WorkerId,
     message::{
-        AttemptLog, LogLine, LogSubject, Logs, OutputRequest, Piece, PieceId, Reply, Stream, ToClient,
-        ToWorker, Writer,
+        AttemptLog, JobId, LogLine, LogSubject, Logs, OutputRequest, Piece, PieceId, Reply, Stream, ToClient,
+        ToWorker,
     },
 };
 
@@ -92,7 +92,8 @@ impl Machine {
     /// What is kept of the attempts of the task of that key, or if there is none, of the last.
     pub fn logs(&self, key: &Key) -> Vec<AttemptLog> {
         let task = self.find_by_digest(key.digest()).map(|task| self.tasks[task].id);
-        self.output.logs.read(key.digest(), task).collect()
+        // A job's row has a new task for each retry, and for its saved result.
+        self.output.logs.read(key.digest(), task.filter(|_| JobId::of(key).is_none())).collect()
     }
 
     pub(super) fn on_output(&mut self, worker: WorkerIndex, pieces: Vec<Piece>) {
@@ -133,20 +134,13 @@ impl Machine {
             if let Some(task) = self.tasks.find(writer.task) {
                 clients.extend(self.tasks[task].holds.iter().map(|hold| hold.id.client()));
             }
-            let followers = self.output.followers.iter().filter(|(_, of)| self.is_about(of, writer));
+            let followers = self.output.followers.iter().filter(|(_, of)| of.covers(&writer.key));
             clients.extend(followers.map(|(client, _)| *client));
         }
         clients.sort_unstable();
         clients.dedup();
         clients.retain(|client| self.clients.get(*client).is_some_and(|client| client.registered));
         clients
-    }
-
-    fn is_about(&self, subject: &LogSubject, writer: &Writer) -> bool {
-        match subject {
-            LogSubject::Task(key) => *key == writer.key,
-            LogSubject::Job(_) => false,
-        }
     }
 
     fn confirm_output(&mut self, worker: WorkerId, from_bytes: usize) {
@@ -205,7 +199,7 @@ impl Machine {
             OutputRequest::Logs { of, follow } => {
                 let attempts = match of {
                     LogSubject::Task(key) => self.logs(key),
-                    LogSubject::Job(name) => return Err(format!("there is no job named {name:?}")),
+                    LogSubject::Job(job) => self.output.logs.read_job(*job),
                 };
                 let mut covered = Vec::new();
                 if *follow {
