@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import subprocess
+import sys
 import time
 from urllib.parse import urlencode, urlsplit
 
@@ -288,3 +289,43 @@ def test_a_prefix_moves_every_path(daemons):
     )
     assert refused.wait() == 1
     assert "no plain path" in refused.log.read_text()
+
+
+def test_a_running_task_shows_its_logs_stack_and_profile(served):
+    def chatter():
+        print("to out")
+        print("to err", file=sys.stderr)
+        hang()
+
+    def names(node):
+        return {node["function"]}.union(*map(names, node["children"]))
+
+    future = served.submit(chatter, key=("chatter", 0))
+    key = wait_until(lambda: api(served, "overview")["running"])[0]["key"]
+    wait_until(lambda: any(one["stderr"] for one in api(served, "logs", key=key)["attempts"]))
+    (log,) = api(served, "logs", key=key)["attempts"]
+    assert (log["stdout"], log["stderr"]) == ("to out\n", "to err\n")
+    wait_until(lambda: "hang" in names(api(served, "profile", function="chatter")["root"]))
+    stack = api(served, "stack", key=key)
+    assert [frame["function"] for frame in stack["frames"]][-2:] == ["chatter", "hang"]
+    assert stack["worker"] == log["worker"]
+    future.cancel()
+    assert "not running" in api(served, "stack", key=key, status=409)["error"]
+
+
+def test_a_gang_is_listed_with_its_workers(served):
+    gang = served.gang(hang, size=2)
+    (shown,) = wait_until(lambda: [one for one in api(served, "gangs")["gangs"] if one["state"] == "running"])
+    assert (shown["key"], shown["function"], shown["size"]) == (gang.key, "hang", 2)
+    assert sorted(shown["workers"]) == [worker["name"] for worker in api(served, "workers")["workers"]]
+    gang.cancel()
+
+
+def test_a_worker_gives_its_own_log(daemons):
+    scheduler = daemons.scheduler("--dashboard-address", ":0")
+    daemons.worker(scheduler.address, "--name", "one")
+    with whimbrel.Client(scheduler.address) as client:
+        client.wait_for_workers(1)
+        lines = wait_until(lambda: api(client, "worker/log", name="one")["lines"])
+        assert lines[0]["message"].split()[0] in daemons.processes[1].log.read_text()
+        api(client, "worker/log", name="two", status=404)

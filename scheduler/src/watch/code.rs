@@ -1,10 +1,10 @@
-//! What a task's code wrote, where it is, and where the time of all tasks went.
+//! What a task or a worker wrote, where a task is, and where the time of all tasks went.
 
 use std::cmp::Reverse;
 
 use indexmap::IndexMap;
 use serde_json::{Value, json};
-use whimbrel_protocol::message::{AttemptLog, Frame, ProfileQuery, SAMPLE_INTERVAL, Stream};
+use whimbrel_protocol::message::{AttemptLog, Frame, LogLine, ProfileQuery, SAMPLE_INTERVAL, Stream};
 
 use super::{Answer, Params, Refusal, Watch};
 
@@ -50,6 +50,14 @@ impl Watch {
         };
         let logs = self.inspector.logs(task.key(survey.cluster)).await;
         Ok(json!({ "key": key, "attempts": logs.iter().map(attempt).collect::<Value>() }))
+    }
+
+    pub(super) async fn worker_log(&self, name: &str) -> Answer {
+        self.worker(name).await?;
+        let lines = self.inspector.worker_log(name).await.map_err(Refusal::unavailable)?;
+        let line =
+            |line: &LogLine| json!({ "at": line.time_s, "level": line.level, "message": line.message });
+        Ok(json!({ "lines": lines.iter().map(line).collect::<Value>() }))
     }
 
     pub(super) async fn stack(&self, key: &str) -> Answer {

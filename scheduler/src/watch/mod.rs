@@ -87,6 +87,7 @@ impl Watch {
             "stream" => Ok(self.view().await?.stream(&params.window()?)),
             "workers" => params.page("workers", self.view().await?.workers()),
             "worker" => self.worker(params.name()?).await,
+            "worker/log" => self.worker_log(params.name()?).await,
             "tasks" => self.tasks(params).await,
             "task" => self.task(params.key()?).await,
             "logs" => self.logs(params.key()?).await,
