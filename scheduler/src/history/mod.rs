@@ -102,6 +102,7 @@ pub struct History {
     pub attempts: u64,
     folded: Fold,
     notable: VecDeque<Bar>,
+    first_us: Option<u64>,
     /// From the first attempt after the last pause, to the last end.
     activity_us: Option<(u64, u64)>,
     submissions: VecDeque<(u64, TaskId)>,
@@ -128,6 +129,7 @@ impl Default for History {
             attempts: 0,
             folded: Fold::new(FOLDED, WIDEST_CELL_US),
             notable,
+            first_us: None,
             activity_us: None,
             submissions,
             incidents,
@@ -234,7 +236,6 @@ impl History {
 
     fn add_attempt(&mut self, bar: Bar, code: u64) {
         self.attempts += 1;
-        // One that ran for long was counted when it was seen to run, and ends no pause.
         self.note_activity(bar.start_us, bar.end_us);
         let function = match self.functions.get_mut(&bar.task.function) {
             Some(function) => function,
@@ -255,6 +256,7 @@ impl History {
     }
 
     fn note_activity(&mut self, start_us: u64, end_us: u64) {
+        self.first_us = Some(self.first_us.map_or(start_us, |first_us| first_us.min(start_us)));
         self.activity_us = match self.activity_us {
             Some((first_us, last_us)) if start_us < last_us + PAUSE_US || self.running().next().is_some() => {
                 Some((first_us.min(start_us), last_us.max(end_us)))

@@ -41,9 +41,9 @@ fn by_worker<T: Copy>(mut answer: impl FnMut(&str) -> T) -> impl FnMut(&Arc<Work
 }
 
 impl History {
-    /// The start of the earliest attempt that is remembered.
+    /// The start of the earliest attempt.
     pub fn first_us(&self) -> Option<u64> {
-        self.folded.bars.iter().chain(&self.recent).chain(self.running()).map(|bar| bar.start_us).min()
+        self.first_us.into_iter().chain(self.running().map(|bar| bar.start_us)).min()
     }
 
     pub fn stream(&self, survey: &Survey, window: &Window) -> Stream {

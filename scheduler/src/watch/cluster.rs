@@ -57,7 +57,8 @@ impl Watch {
         let View { history, survey } = &view;
         let sum =
             |part: fn(&WorkerSurvey) -> u64| survey.workers.iter().map(part).fold(0, u64::saturating_add);
-        let limited = survey.workers.iter().all(|worker| worker.memory_limit_bytes.is_some());
+        let limited = !survey.workers.is_empty()
+            && survey.workers.iter().all(|worker| worker.memory_limit_bytes.is_some());
         let rates = history.samples.kept.back().copied().unwrap_or_default();
         let mut overview = json!({
             "now": seconds(survey.now_us),
@@ -81,7 +82,7 @@ impl Watch {
             "running": history.running().take(20).map(|bar| view.running(bar)).collect::<Value>(),
             "samples": history.samples.kept,
         });
-        overview["stream"] = view.stream(&window);
+        overview["stream"] = json!(view.stream(&window));
         abridge(&mut overview, "workers", view.workers(), 64);
         abridge(&mut overview, "functions", view.functions(since_us.unwrap_or(0)), 20);
         abridge(&mut overview, "jobs", view.jobs(), 20);

@@ -84,7 +84,7 @@ impl Watch {
     pub(crate) async fn get(&self, path: &str, params: &Params) -> Answer {
         match path {
             "overview" => self.overview(params, None).await,
-            "stream" => Ok(self.view().await?.stream(&params.window()?)),
+            "stream" => Ok(json!(self.view().await?.stream(&params.window()?))),
             "workers" => params.page("workers", self.view().await?.workers()),
             "worker" => self.worker(params.name()?).await,
             "worker/log" => self.worker_log(params.name()?).await,

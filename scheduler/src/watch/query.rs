@@ -59,7 +59,7 @@ fn microseconds(name: &str, seconds: Option<f64>) -> Result<Option<u64>, Refusal
         Some(seconds) if !(seconds >= 0.0 && seconds.is_finite()) => {
             Err(Refusal::bad(format!("{name} is {seconds}, and must be a number of seconds, 0 or more")))
         }
-        _ => Ok(seconds.map(|seconds| (seconds * 1e6).round() as u64)),
+        _ => Ok(seconds.map(super::stream::microseconds)),
     }
 }
 

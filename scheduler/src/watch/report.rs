@@ -7,7 +7,12 @@ use indexmap::IndexMap;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Map, Value, json};
 
-use super::{Params, Refusal, Watch, query::MAX_LIMIT, trace};
+use super::{
+    Params, Refusal, Watch,
+    query::MAX_LIMIT,
+    stream::{Drawing, microseconds},
+    trace,
+};
 use crate::{Error, dashboard::page, history::BarState};
 
 /// How many tasks a report has of each sort: those that explain an error or a finding, and the slowest.
@@ -123,44 +128,37 @@ impl Watch {
 }
 
 /// A process for each worker of the stream, a thread for each lane, and a slice for each bar.
-pub(super) fn perfetto(stream: &Value) -> String {
-    let (mut events, mut pids) = (Vec::new(), IndexMap::new());
-    for (pid, worker) in (1..).zip(rows(&stream["workers"])) {
-        let name = worker["name"].as_str().unwrap_or_default();
-        pids.insert(name, pid);
-        events.push(json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": format!("worker {name}") } }).to_string());
+pub(super) fn perfetto(stream: &Drawing) -> String {
+    let mut events = Vec::new();
+    let mut add = |event: Value| events.push(event.to_string());
+    let pids: IndexMap<_, _> = stream.workers.iter().map(|worker| &worker.name).zip(1..).collect();
+    for (name, pid) in &pids {
+        add(
+            json!({ "ph": "M", "name": "process_name", "pid": pid, "args": { "name": format!("worker {name}") } }),
+        );
     }
     // Perfetto takes a thread's id to be unique among all processes.
     let mut tids = IndexMap::new();
-    let microseconds = |time: &Value| (time.as_f64().unwrap_or(0.0) * 1e6).round() as i64;
-    let origin_us = rows(&stream["bars"]).map(|bar| microseconds(&bar["start"])).min().unwrap_or(0);
-    for bar in rows(&stream["bars"]) {
-        let (pid, lane) =
-            (bar["worker"].as_str().and_then(|name| pids.get(name)), bar["lane"].as_u64().unwrap_or(0));
+    let origin_us = stream.bars.iter().map(|bar| microseconds(bar.start)).min().unwrap_or(0);
+    for bar in &stream.bars {
+        let (pid, lane) = (pids.get(&bar.worker), bar.lane);
         let fresh = pids.len() + tids.len() + 1;
-        let tid = *tids.entry((pid, lane)).or_insert(fresh);
-        if tid == fresh {
+        let tid = *tids.entry((pid, lane)).or_insert_with(|| {
             let name = json!({ "name": format!("lane {lane}") });
-            events.push(
-                json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": name }).to_string(),
-            );
-        }
-        let (start_us, end_us) = (microseconds(&bar["start"]), microseconds(&bar["end"]));
-        let slice = json!({
+            add(json!({ "ph": "M", "name": "thread_name", "pid": pid, "tid": fresh, "args": name }));
+            fresh
+        });
+        add(json!({
             "ph": "X",
-            "name": bar["function"],
-            "cat": bar["state"],
+            "name": bar.function,
+            "cat": bar.state,
             "pid": pid,
             "tid": tid,
-            "ts": start_us.saturating_sub(origin_us),
-            "dur": end_us.saturating_sub(start_us),
-            "args": { "key": bar["key"], "count": bar["count"], "failed": bar["failed"] },
-        });
-        events.push(slice.to_string());
+            "ts": microseconds(bar.start) - origin_us,
+            "dur": microseconds(bar.end).saturating_sub(microseconds(bar.start)),
+            "args": { "key": bar.key, "count": bar.count, "failed": bar.failed },
+        }));
     }
-    let origin = json!({ "unix_origin_us": origin_us });
-    format!(
-        "{{\"traceEvents\":[\n{}\n],\"displayTimeUnit\":\"ms\",\"otherData\":{origin}}}\n",
-        events.join(",\n")
-    )
+    let (events, origin) = (events.join(",\n"), json!({ "unix_origin_us": origin_us }));
+    format!("{{\"traceEvents\":[\n{events}\n],\"displayTimeUnit\":\"ms\",\"otherData\":{origin}}}\n")
 }

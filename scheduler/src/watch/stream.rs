@@ -1,5 +1,8 @@
 //! The task stream as JSON, and the single attempts that `get_task_stream` gives.
 
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use whimbrel_protocol::Key;
 
@@ -13,36 +16,69 @@ impl Window {
     }
 }
 
+/// The answer of the path `stream`, which is also what a trace file holds.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Drawing {
+    now: f64,
+    since: f64,
+    until: f64,
+    first: Option<f64>,
+    fold_seconds: f64,
+    more_workers: usize,
+    pub workers: Vec<DrawnWorker>,
+    pub bars: Vec<DrawnBar>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct DrawnWorker {
+    pub name: String,
+    lanes: u32,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct DrawnBar {
+    pub worker: String,
+    pub lane: u16,
+    pub start: f64,
+    pub end: f64,
+    pub function: Arc<str>,
+    pub state: BarState,
+    pub key: Option<String>,
+    pub count: u32,
+    pub failed: u32,
+    pub busy_seconds: f64,
+}
+
+pub(super) fn microseconds(seconds: f64) -> u64 {
+    ((seconds * 1e6).round() as u64).min(1 << 56)
+}
+
 impl View<'_> {
-    pub(super) fn stream(&self, window: &Window) -> Value {
+    pub(super) fn stream(&self, window: &Window) -> Drawing {
         let Stream { since_us, until_us, first_us, cell_us, workers, more_workers, bars } =
             self.history.stream(&self.survey, window);
-        let bar = |bar: &Bar| {
-            json!({
-                "worker": bar.worker.name,
-                "lane": bar.lane,
-                "start": seconds(bar.start_us),
-                "end": seconds(bar.end_us),
-                "function": bar.task.function,
-                "state": bar.state,
-                "key": (bar.count == 1).then(|| bar.task.key(self.survey.cluster).to_string()),
-                "count": bar.count,
-                "failed": bar.failed,
-                "busy_seconds": seconds(bar.busy_us),
-            })
+        let bar = |bar: Bar| DrawnBar {
+            worker: bar.worker.name.clone(),
+            lane: bar.lane.try_into().unwrap_or(u16::MAX),
+            start: seconds(bar.start_us),
+            end: seconds(bar.end_us),
+            state: bar.state,
+            key: (bar.count == 1).then(|| bar.task.key(self.survey.cluster).to_string()),
+            function: bar.task.function,
+            count: bar.count,
+            failed: bar.failed,
+            busy_seconds: seconds(bar.busy_us),
         };
-        let mut stream = json!({
-            "now": seconds(self.survey.now_us),
-            "since": seconds(since_us),
-            "until": seconds(until_us),
-            "first": first_us.map(seconds),
-            "fold_seconds": seconds(cell_us),
-            "more_workers": more_workers,
-        });
-        stream["workers"] =
-            workers.iter().map(|(name, lanes)| json!({ "name": name, "lanes": lanes })).collect();
-        stream["bars"] = bars.iter().map(bar).collect();
-        stream
+        Drawing {
+            now: seconds(self.survey.now_us),
+            since: seconds(since_us),
+            until: seconds(until_us),
+            first: first_us.map(seconds),
+            fold_seconds: seconds(cell_us),
+            more_workers,
+            workers: workers.into_iter().map(|(name, lanes)| DrawnWorker { name, lanes }).collect(),
+            bars: bars.into_iter().map(bar).collect(),
+        }
     }
 
     /// The scheduler's time, and how many attempts have ended.

@@ -72,7 +72,7 @@ async fn run(
     close: CancellationToken,
 ) {
     match state_dir.as_deref().map(trace::read) {
-        Some(Ok(trace)) => trace::inherit(watch.history.get_mut(), &trace),
+        Some(Ok(trace)) => trace::inherit(watch.history.get_mut(), trace),
         Some(Err(Error::NoTrace(_))) | None => {}
         Some(Err(error)) => tracing::warn!("the task stream starts afresh: {error}"),
     }

@@ -14,10 +14,14 @@ use std::{
 use flate2::{Compression, read::GzDecoder, write::GzEncoder};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use whimbrel_protocol::{KeySpec, TaskId};
 
-use super::{Refusal, Watch, query::MAX_BARS, report::Answers};
+use super::{
+    Refusal, Watch,
+    query::MAX_BARS,
+    report::Answers,
+    stream::{Drawing, DrawnBar, microseconds},
+};
 use crate::{
     Error,
     history::{Bar, BarState, History, Window},
@@ -33,7 +37,7 @@ const MOST_BYTES: u64 = 256 << 20;
 pub(super) struct Trace {
     pub answers: Answers,
     /// As the API gives it, in the most detail.
-    pub stream: Value,
+    pub stream: Drawing,
 }
 
 impl Watch {
@@ -75,26 +79,11 @@ pub(super) fn read(folder: &Path) -> Result<Trace, Error> {
     serde_json::from_reader(json).map_err(|error| unreadable(error.to_string()))
 }
 
-#[derive(Deserialize)]
-struct KeptBar {
-    worker: String,
-    lane: u16,
-    start: f64,
-    end: f64,
-    function: Arc<str>,
-    state: BarState,
-    key: Option<String>,
-    count: u32,
-    failed: u32,
-    busy_seconds: f64,
-}
-
 /// Lets the stream of an earlier scheduler go on. What it saw running is reported anew, or was lost.
-pub(super) fn inherit(history: &mut History, trace: &Trace) {
+pub(super) fn inherit(history: &mut History, trace: Trace) {
     let mut workers = FxHashMap::default();
-    let microseconds = |seconds: f64| ((seconds * 1e6).round() as u64).min(1 << 56);
-    for kept in Vec::<KeptBar>::deserialize(&trace.stream["bars"]).unwrap_or_default() {
-        let KeptBar { worker, lane, start, end, function, state, key, count, failed, busy_seconds } = kept;
+    for kept in trace.stream.bars {
+        let DrawnBar { worker, lane, start, end, function, state, key, count, failed, busy_seconds } = kept;
         let label =
             |name: &String| Arc::new(WorkerLabel { name: name.clone(), address: String::new(), slots: 0 });
         let worker = workers.entry(worker).or_insert_with_key(label).clone();
