@@ -95,6 +95,17 @@ def test_quick_tasks_that_write_to_the_descriptor_are_told_apart(client):
     assert [future.logs() for future in futures] == [f"{n}\n" * (n % 3 == 0) for n in range(600)]
 
 
+def test_a_worker_in_this_process_keeps_logs_and_gives_the_streams_back(capsys):
+    streams = sys.stdout, sys.stderr
+    with whimbrel.Client(processes=False, n_workers=2, dashboard_address=None) as client:
+        futures = client.map(print, "ab")
+        client.gather(futures)
+        print("ours")
+        assert [future.logs() for future in futures] == ["a\n", "b\n"]
+    assert capsys.readouterr().out in ("a\nb\nours\n", "b\na\nours\n")
+    wait_until(lambda: (sys.stdout, sys.stderr) == streams)
+
+
 def test_each_attempt_has_its_log(client, tmp_path):
     def flaky():
         with open(tmp_path / "tries", "a") as file:

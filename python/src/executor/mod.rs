@@ -84,6 +84,7 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(output::captures_output, module)?)?;
     module.add_function(wrap_pyfunction!(output::descriptor_for_child, module)?)?;
     module.add_function(wrap_pyfunction!(output::tell_clients, module)?)?;
+    module.add_function(wrap_pyfunction!(output::write_as_task, module)?)?;
     module.add_function(wrap_pyfunction!(output::write_as_worker, module)?)?;
     module.add_function(wrap_pyfunction!(output::write_output, module)?)?;
     module.add_function(wrap_pyfunction!(sampler::sample_stacks, module)?)?;

@@ -12,7 +12,12 @@ use std::{
     sync::OnceLock,
 };
 
-use pyo3::{buffer::PyBuffer, prelude::*, sync::PyOnceLock, types::PyBytes};
+use pyo3::{
+    buffer::PyBuffer,
+    prelude::*,
+    sync::PyOnceLock,
+    types::{PyBytes, PyMemoryView, PyString},
+};
 use whimbrel_protocol::message::Stream;
 
 use super::{c_streams, child_pipes, link::Link, slot};
@@ -95,7 +100,7 @@ pub(super) fn write_output(descriptor: RawFd, data: &Bound<'_, PyAny>) -> PyResu
     let bytes = match data.cast::<PyBytes>() {
         Ok(bytes) => bytes.as_bytes().to_vec(),
         Err(_) => {
-            let view = pyo3::types::PyMemoryView::from(data)?.call_method1("cast", ("B",))?;
+            let view = PyMemoryView::from(data)?.call_method1("cast", ("B",))?;
             PyBuffer::<u8>::get(&view)?.to_vec(py)?
         }
     };
@@ -108,6 +113,17 @@ pub(super) fn write_output(descriptor: RawFd, data: &Bound<'_, PyAny>) -> PyResu
 pub(super) fn descriptor_for_child(descriptor: RawFd) -> PyResult<Option<RawFd>> {
     let writer = |((link, stream), ticket)| child_pipes::writer(link, ticket, stream);
     Ok(capturing(descriptor).zip(own_ticket()).map(writer).transpose()?)
+}
+
+/// Reports the text as the output of this thread's task, and says whether there is one.
+#[pyfunction]
+pub(super) fn write_as_task(descriptor: RawFd, text: &Bound<'_, PyString>) -> bool {
+    let (Some(link), Some(stream)) = (slot::current_link(text.py()), stream(descriptor)) else {
+        return false;
+    };
+    let (py, text, ticket) = (text.py(), text.to_string_lossy(), own_ticket());
+    py.detach(|| link.get().endpoint.write(ticket, stream, text.as_bytes(), false));
+    true
 }
 
 /// Says that what this thread writes outside a task is the worker's own, whatever tasks are running.

@@ -174,6 +174,10 @@ pub(super) fn current_target() -> Option<Arc<Target>> {
     current().map(|current| current.target.clone())
 }
 
+pub(super) fn current_link(py: Python<'_>) -> Option<Py<Link>> {
+    current().map(|current| current.link.clone_ref(py))
+}
+
 fn current_job() -> PyResult<(Rc<Current>, u64)> {
     let job = current().and_then(|current| current.target.ticket().map(|ticket| (current, ticket)));
     job.ok_or_else(no_task)

@@ -76,4 +76,11 @@ def start_threads(control: int) -> None:
     except EOFError:
         return
     executor = Executor(link, owns_process=False)
-    executor.start_thread("orders", executor.serve)
+
+    def serve() -> None:
+        from whimbrel._output.diversion import diverting
+
+        with diverting("stdout", 1), diverting("stderr", 2):
+            executor.serve()
+
+    executor.start_thread("orders", serve)

@@ -48,6 +48,7 @@ class Executor(Host):
             # fork in the middle of an import.
             __import__("whimbrel._codec.functions")
             __import__("whimbrel._codec.by_value")
+            __import__("faulthandler")
         for _ in range(self.worker.nthreads):
             self.start_thread("slot", self._run_slot)
         self.start_thread("sampler", _core.sample_stacks, self.link, self.owns_process)

@@ -8,6 +8,7 @@ import warnings
 from typing import Any, TextIO
 
 from whimbrel import _core, _current
+from whimbrel._output.diversion import Diversion
 from whimbrel._output.echo import STDERR, STDOUT, destination
 
 
@@ -23,8 +24,7 @@ def print(
     if descriptor is None or (link := _link()) is None:
         return builtins.print(*args, sep=sep, end=end, file=file, flush=flush)
     text = (" " if sep is None else sep).join(map(str, args)) + ("\n" if end is None else end)
-    is_redirected = (sys.stdout if file is None else file) not in (sys.__stdout__, sys.__stderr__)
-    if _core.captures_output(descriptor) and not is_redirected:
+    if _reaches_a_client(descriptor):
         return _core.tell_clients(link, descriptor, text.encode(errors="backslashreplace"))
     builtins.print(text, end="", file=file, flush=flush)
     _send(link, descriptor, text=text)
@@ -38,8 +38,7 @@ def warn(
 ) -> None:
     """``warnings.warn``. What a task warns of, all clients warn of, under their own filters."""
     link = _link()
-    # An executor's standard error reaches a client too, which would hear of it twice.
-    if link is None or not _core.captures_output(STDERR):
+    if link is None or not _reaches_a_client(STDERR):
         warnings.warn(message, category, stacklevel + 1, source)
     if link is None:
         return
@@ -52,6 +51,14 @@ def warn(
         warning = b""
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
     _send(link, STDERR, text=str(message), warning=warning, place=place)
+
+
+def _reaches_a_client(descriptor: int) -> bool:
+    """Whether what is written to that stream here would, so that the client would hear of it twice."""
+    stream: object = sys.stdout if descriptor == STDOUT else sys.stderr
+    if isinstance(stream, Diversion):
+        return _core.write_as_task(descriptor, "")
+    return _core.captures_output(descriptor) and stream in (sys.__stdout__, sys.__stderr__)
 
 
 def _link() -> _core.ExecutorLink | None:
