@@ -34,9 +34,11 @@ class FrameStandIn:
 
 
 class HostTensor(StandIn):
-    """As PyTorch's tensors are on the CPU."""
+    """As PyTorch's tensors and JAX's arrays are on the CPU."""
 
-    is_cuda = False
+    @property
+    def __cuda_array_interface__(self):
+        raise AttributeError("it is not on a device")
 
 
 def make(kind, length):

@@ -13,11 +13,17 @@ class OnDeviceError(Exception):
 
 
 def is_on_device(obj: Any, cls: type) -> bool:
+    # cuDF's frames, and its series of text, have no single array to describe.
+    if hasattr(cls, "device_serialize") and hasattr(cls, "host_serialize"):
+        return True
     if not hasattr(cls, "__cuda_array_interface__"):
-        # cuDF's frames and some of its indexes have no single array to describe.
-        return hasattr(cls, "device_serialize") and hasattr(cls, "host_serialize")
-    # Every PyTorch tensor has the attribute, wherever it lies.
-    return getattr(obj, "is_cuda", True) is not False
+        return False
+    # PyTorch's and JAX's classes have the attribute, and refuse it for what is on the host. PyTorch also
+    # refuses it for a tensor that needs gradients.
+    try:
+        return getattr(obj, "is_cuda", None) is True or bool(obj.__cuda_array_interface__)
+    except Exception:
+        return False
 
 
 def reduce_through_host(obj: Any, cls: type) -> Any:
