@@ -21,7 +21,7 @@ use tokio_util::{
 };
 use whimbrel_protocol::{
     Dialer, Error, Incoming, Link, Listener, Reader, Secret, WorkerId, Writer,
-    message::{Contact, Hello, ToClient, ToWorker, WorkerHello},
+    message::{Contact, DataRequest, Hello, ToClient, ToWorker, WorkerHello},
 };
 
 use crate::{
@@ -261,7 +261,11 @@ impl Links {
             None => Err("it has left the cluster".into()),
         };
         link.writer.send(&far.as_ref().map(drop)).await?;
-        link.join(far.map_err(io::Error::other)?).await
+        let mut far = far.map_err(io::Error::other)?;
+        if far.writer.passes_descriptors() {
+            far.writer.send(&DataRequest::Tunnelled).await?;
+        }
+        link.join(far).await
     }
 
     /// Reports the worker as dead if its host answers that it is not there. Silence proves nothing.

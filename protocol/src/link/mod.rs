@@ -284,6 +284,10 @@ impl Writer {
         self.descriptors.is_some()
     }
 
+    pub fn stop_passing_descriptors(&mut self) {
+        self.descriptors = None;
+    }
+
     /// Sends one frame with up to [`MAX_DESCRIPTORS`] descriptors.
     pub async fn send_with_descriptors<T: Serialize + ?Sized>(
         &mut self,

@@ -24,6 +24,8 @@ pub enum DataRequest {
     Get(ClusterId, Vec<TaskId>),
     /// Stores scattered values. Answered with `Stored` or `Failed`.
     Put(ClusterId, Vec<(TaskId, Body)>),
+    /// Has no answer. The link goes on through a tunnel, which descriptors cannot pass.
+    Tunnelled,
     /// Runs in the main executor, outside any slot. Answered with `Returned` or `Failed`.
     Call(Blob),
     /// Answered with `Inspected`.

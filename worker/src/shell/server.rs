@@ -61,6 +61,10 @@ async fn answer(link: Link, worker: WorkerId, access: Access, registry: &Registr
         reader.set_patience(Some(PATIENCE));
         let reply = match request {
             DataRequest::Identify => DataReply::Identity(worker),
+            DataRequest::Tunnelled => {
+                writer.stop_passing_descriptors();
+                continue;
+            }
             DataRequest::Get(cluster, tasks) => {
                 get(&mut reader, &mut writer, &access, cluster, tasks).await?;
                 continue;
