@@ -19,7 +19,7 @@ SUBMODULES = frozenset(
         *("actor", "cfexecutor", "client", "core", "event", "exceptions", "lock", "metrics", "multi_lock"),
         *("nanny", "queues", "scheduler", "security", "semaphore", "spans", "system", "threadpoolexecutor"),
         *("utils", "variable", "versions", "worker", "worker_client"),
-        *("comm", "comm.addressing", "comm.core", "comm.registry", "protocol"),
+        *("comm", "comm.addressing", "comm.core", "comm.registry"),
         *("deploy", "deploy.adaptive", "deploy.local", "deploy.spec", "deploy.ssh", "deploy.subprocess"),
         *("diagnostics", "diagnostics.plugin", "diagnostics.progressbar", "diagnostics.task_stream"),
     }
