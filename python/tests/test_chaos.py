@@ -21,6 +21,7 @@ import pytest
 from conftest import kill_group, wait_until
 
 FAULTS = int(os.environ.get("CHAOS_FAULTS", "18"))
+PROTOCOL = os.environ.get("CHAOS_PROTOCOL", "tcp")
 SEED = int(os.environ.get("CHAOS_SEED", "1"))
 WORKERS = 3
 PORT = 8786
@@ -83,11 +84,12 @@ class Chaos:
     def __init__(self, daemons, hosts, worker_timeout_s):
         self.rng, self.hosts, self.folder = random.Random(SEED), hosts, daemons.folder
         self.client_host, scheduler_host, *worker_hosts = hosts
-        self.address = f"tcp://{scheduler_host.ip}:{PORT}"
+        self.address = f"{PROTOCOL}://{scheduler_host.ip}:{PORT}"
         self.scheduler = Node(
             daemons,
             scheduler_host,
             *("scheduler", "--host", scheduler_host.ip, "--port", PORT, "--no-dashboard"),
+            *("--protocol", PROTOCOL),
             *("--state-dir", "state", "--worker-timeout", worker_timeout_s),
             *("--allowed-failures", FAULTS + 1),
         )

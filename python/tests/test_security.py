@@ -56,6 +56,7 @@ def test_daemons_with_certificates_need_no_common_secret(files, daemons):
         future = client.submit(from_inside, key="inside")
         assert future.result() == 500_000
         assert client.submit(np.ones, 500_000).result().sum() == 500_000
+        assert client.gang(lambda comm: comm.allgather(comm.rank), size=2).result() == [[0, 1], [0, 1]]
         assert client.run_on_scheduler(lambda: 1) == 1
         asked = daemons.start("why", "inside", "--scheduler", bare, *flags(files, files.client))
         assert asked.wait() == 0

@@ -138,6 +138,8 @@ HOP = """
             made = client.submit(np.arange, seed, seed + 3_000_001, workers=["a"])
             assert client.submit(is_whole, made, seed, workers=["b"]).result()
         assert is_whole(made.result(), seed)
+        total = client.gang(lambda comm: comm.allreduce(np.ones(1_000_000)).sum(), size=2)
+        assert total.result() == [2_000_000, 2_000_000]
 """
 
 
