@@ -8,6 +8,8 @@ use crate::{Error, input::Numbered};
 
 /// METIS takes its best of several tries, as many as fit in about the time of one on this many links.
 const TRIES_LINKS: usize = 1 << 20;
+/// What a part costs it, in links.
+const LINKS_PER_PART: usize = 1 << 14;
 const MOST_TRIES: usize = 16;
 /// With fewer nodes to a part METIS runs out of them, and complains on standard output.
 const LEAST_NODES_PER_PART: usize = 4;
@@ -67,7 +69,7 @@ pub(super) fn assign(graph: &Numbered, options: &PartitionOptions) -> Result<Vec
 }
 
 fn metis(links: &Links, parts: usize, seed: u64, owner: &mut [i32]) -> Result<(), Error> {
-    let tries = (TRIES_LINKS / links.neighbours.len()).clamp(1, MOST_TRIES);
+    let tries = (TRIES_LINKS / (links.neighbours.len() + parts * LINKS_PER_PART)).clamp(1, MOST_TRIES);
     let graph = metis::Graph::new(1, parts as i32, &links.offsets, &links.neighbours)
         .expect("the links are well formed and within the limit")
         .set_adjwgt(&links.weights)

@@ -8,8 +8,9 @@ from typing import Any
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Block:
-    """One layer's sampled in-edges. ``src_nodes`` and ``dst_nodes`` are ids, and the first begin with the second.
+    """One layer's sampled in-edges.
 
+    ``src_nodes`` and ``dst_nodes`` are ids, and the first begin with the second.
     ``edge_index`` has two rows, ``src`` and ``dst``: each edge's ends, as positions in those two.
     ``edge_ids`` has each edge's index in the graph that was partitioned, and ``edge_data`` its rows.
     """
@@ -34,7 +35,7 @@ class Block:
         return len(self.src_nodes), len(self.dst_nodes)
 
     def to_torch(self) -> Block:
-        """The same block with tensors for arrays. PyTorch Geometric's layers take its ``edge_index`` and ``size``."""
+        """The same with tensors for arrays. PyTorch Geometric takes its ``edge_index`` and ``size``."""
         arrays = self.src_nodes, self.dst_nodes, self.edge_index, self.edge_ids
         src_nodes, dst_nodes, edge_index, edge_ids = map(_tensor, arrays)
         return Block(src_nodes, dst_nodes, edge_index, edge_ids, _tensors(self.edge_data))

@@ -27,7 +27,8 @@ class Loader:
     """Yields a ``Batch`` for each ``batch_size`` seeds. Each iteration is a new epoch.
 
     ``fanouts`` list the input layer first, so the seeds draw with the last; -1 takes all in-edges.
-    ``workers`` threads each sample at most two batches ahead. ``seed`` settles every batch, whatever their number.
+    ``workers`` threads each sample at most two batches ahead. ``seed`` settles every batch, whatever
+    their number.
 
     ``collate_fn(seeds)`` takes the place of the built-in sampling, and so of ``fanouts`` and ``replace``.
     What it returns is the batch.
