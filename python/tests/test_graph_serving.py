@@ -145,18 +145,21 @@ def test_a_forked_child_samples_and_leaves_the_graph_served(cluster, folder, run
     assert rest == [first, first]
 
 
-def test_a_client_that_reaches_only_the_scheduler_and_sees_no_folder_samples(daemons, folder):
+@pytest.mark.parametrize(("protocol", "tunnel"), [("tcp", True), ("tls", False), ("ucx", False)])
+def test_a_client_on_another_host_samples_with_no_folder(daemons, folder, protocol, tunnel):
     source = """
 import sys
 from whimbrel import Client, graph
 
 with graph.serve(Client(sys.argv[1]), sys.argv[2]) as served:
     [batch] = graph.Loader(served, [5], [-1])
+    assert (served.node_data("id", [3, 4, 5] * 100_000).reshape(-1, 3) == [3, 4, 5]).all()
     print(*batch.node_data["id"][batch.blocks[0].src])
 """
     with hosts("scheduler", "worker", "laptop") as (head, node, laptop):
-        node.cut([laptop], reset=True)
-        scheduler = daemons.scheduler("--host", head.ip, prefix=head.prefix)
+        if tunnel:
+            node.cut([laptop], reset=True)
+        scheduler = daemons.scheduler("--host", head.ip, "--protocol", protocol, prefix=head.prefix)
         daemons.worker(scheduler.address, prefix=node.prefix)
         hide = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"', folder]
         line = [*laptop.prefix, *hide, sys.executable, "-c", source, scheduler.address, folder]
