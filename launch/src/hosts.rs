@@ -59,7 +59,7 @@ fn wait_for_name(
             Err(_) if worker.stop_requested() => return Err(Error::Stopped),
             Err(error) if began.elapsed() >= timeout => {
                 let cause = format!("the host name {name} did not resolve within {timeout:?}: {error}");
-                let hint = "give its worker a --host that all hosts know, or a longer --resolve-timeout";
+                let hint = "give its worker an address that all hosts know, or raise --resolve-timeout";
                 return Err(Error::refused(cause, hint));
             }
             Err(_) if !std::mem::replace(&mut said, true) => {

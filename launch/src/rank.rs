@@ -82,7 +82,7 @@ pub fn run_rank(
     }
     member.set_own_variables();
     member.preflight().command(&launch.command)?;
-    modes::run(&mut member)
+    modes::run(&mut member).inspect_err(|cause| worker.failing(cause))
 }
 
 impl Member<'_> {

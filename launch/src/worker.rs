@@ -16,6 +16,10 @@ pub trait Worker {
 
     /// Adds a line to the rank's standard error.
     fn warn(&self, line: &str);
+
+    /// Hears why the rank fails while its helpers still run. Their end may make other ranks fail, and
+    /// those may be quicker to return.
+    fn failing(&self, cause: &Error);
 }
 
 /// All ranks of the gang.

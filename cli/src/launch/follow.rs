@@ -9,10 +9,10 @@ use tokio::{
 use whimbrel_client::{Client, Output, TaskFuture};
 use whimbrel_protocol::{
     Attempt,
-    message::{Piece, Stream},
+    message::{FailureKind, Piece, Stream},
 };
 
-use super::{labels::Labelled, rank};
+use super::{labels::Labelled, rank::Event};
 use crate::error::Error;
 
 /// A gang that has not started by then says why.
@@ -30,6 +30,8 @@ pub(super) struct Follower<'a> {
     terminate: Signal,
     /// The ranks that have begun and not ended, with their attempts.
     running: HashMap<u32, Attempt>,
+    /// Of the latest attempt.
+    first_cause: Option<String>,
 }
 
 impl<'a> Follower<'a> {
@@ -43,6 +45,7 @@ impl<'a> Follower<'a> {
             interrupt: signal(SignalKind::interrupt())?,
             terminate: signal(SignalKind::terminate())?,
             running: HashMap::new(),
+            first_cause: None,
         })
     }
 
@@ -58,8 +61,10 @@ impl<'a> Follower<'a> {
         match end.and_then(|end| printed.map(|()| end)) {
             Ok(Ok(code)) => Ok(code),
             Ok(Err(failure)) => {
-                eprintln!("error: {failure}");
-                Ok(whimbrel_launch::exit_code(&failure.to_string()).into())
+                let told = self.first_cause.filter(|_| failure.kind() == Some(FailureKind::Raised));
+                let cause = told.unwrap_or_else(|| failure.to_string());
+                eprintln!("error: {cause}");
+                Ok(whimbrel_launch::exit_code(&cause).into())
             }
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(killed_by(SignalKind::pipe())),
             Err(error) => Err(error.into()),
@@ -122,10 +127,15 @@ impl<'a> Follower<'a> {
             Stream::Stdout => self.stdout.write(rank, &piece.bytes).await,
             Stream::Stderr | Stream::Skipped => self.stderr.write(rank, &piece.bytes).await,
             Stream::Event => {
-                if *piece.bytes == *rank::BEGAN {
-                    self.running.insert(rank, writer.attempt);
-                } else if self.running.get(&rank) == Some(&writer.attempt) {
-                    self.running.remove(&rank);
+                match serde_json::from_slice(&piece.bytes) {
+                    Ok(Event::Began) => {
+                        self.running.insert(rank, writer.attempt);
+                        self.first_cause = None;
+                    }
+                    _ if self.running.get(&rank) != Some(&writer.attempt) => {}
+                    Ok(Event::Failing(cause)) => _ = self.first_cause.get_or_insert(cause),
+                    Ok(Event::Ended) => _ = self.running.remove(&rank),
+                    Err(_) => {}
                 }
                 Ok(())
             }

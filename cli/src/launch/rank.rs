@@ -12,6 +12,7 @@ use std::{
     time::Duration,
 };
 
+use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 use whimbrel_collective::Communicator;
 use whimbrel_launch::{Error, Launch, Peers, Process, Program, Worker};
@@ -24,9 +25,14 @@ use whimbrel_worker::{TaskContext, TaskError, command};
 /// One rank of a launch, with the packed source if there is one.
 pub(crate) const RANK: Task<(Launch, Option<Blob>), ()> = Task::new("whimbrel.launch");
 
-/// A rank's first and last events. A gang's future fails before its other ranks have stopped.
-pub(super) const BEGAN: &[u8] = b"(";
-pub(super) const ENDED: &[u8] = b")";
+/// What a rank tells its client beside its output. A gang's future fails before its other ranks have
+/// stopped, and with the cause of whichever rank returns first.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Event {
+    Began,
+    Failing(String),
+    Ended,
+}
 
 /// The first after standard error.
 const INHERITED_DESCRIPTOR: i32 = 3;
@@ -45,9 +51,9 @@ pub(crate) fn run((launch, source): (Launch, Option<Blob>)) -> Result<(), TaskEr
         whimbrel_worker::current_rank().zip(TaskContext::current()).ok_or("it runs only in a gang")?;
     let _running = RUNNING.subscribe();
     let worker = Here { spec, task };
-    worker.task.write(Stream::Event, BEGAN);
+    worker.tell(&Event::Began);
     let end = whimbrel_launch::run_rank(&launch, source.as_deref(), &worker.spec, &worker);
-    worker.task.write(Stream::Event, ENDED);
+    worker.tell(&Event::Ended);
     match end {
         Err(echo @ (Error::Peer(_) | Error::Stopped)) => Err(PeerFailed(echo.to_string()).into()),
         end => Ok(end?),
@@ -57,6 +63,12 @@ pub(crate) fn run((launch, source): (Launch, Option<Blob>)) -> Result<(), TaskEr
 struct Here {
     spec: Arc<RankSpec>,
     task: TaskContext,
+}
+
+impl Here {
+    fn tell(&self, event: &Event) {
+        self.task.write(Stream::Event, &serde_json::to_vec(event).unwrap_or_default());
+    }
 }
 
 impl Worker for Here {
@@ -97,6 +109,15 @@ impl Worker for Here {
 
     fn warn(&self, line: &str) {
         self.task.write(Stream::Stderr, format!("{line}\n").as_bytes());
+    }
+
+    fn failing(&self, cause: &Error) {
+        if !matches!(cause, Error::Peer(_)) && !self.stop_requested() {
+            self.tell(&Event::Failing(format!(
+                "rank {} of {}: {cause}",
+                self.spec.place.rank, self.spec.place.size
+            )));
+        }
     }
 }
 

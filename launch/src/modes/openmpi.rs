@@ -43,10 +43,13 @@ pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     member.set_default("PRTE_MCA_prte_tmpdir_base", folder.display());
     member.name_interface(&[
         "OMPI_MCA_oob_tcp_if_include",
-        "PRTE_MCA_prte_if_include",
         "OMPI_MCA_btl_tcp_if_include",
         "NCCL_SOCKET_IFNAME",
     ])?;
+    // Version 5 refuses loopback on a host that has another interface.
+    if !member.ip().is_loopback() {
+        member.name_interface(&["PRTE_MCA_prte_if_include"])?;
+    }
 
     let daemons = if member.place.rank == 0 { start_mpirun(member, mpirun, &folder)? } else { Vec::new() };
     let daemons = member.exchange(&daemons)?.swap_remove(0);

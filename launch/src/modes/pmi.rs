@@ -35,7 +35,8 @@ enum Stage {
 #[derive(Debug, PartialEq)]
 enum Step {
     Reply(String),
-    Barrier,
+    /// A reply that waits for all ranks.
+    Barrier(&'static str),
 }
 
 struct Server {
@@ -74,7 +75,7 @@ pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     }
     let all = member.exchange(&Arrival::End { used_mpi: server.stage != Stage::Unused })?;
     if all.iter().any(|other| matches!(other, Arrival::Barrier(_))) {
-        return Err(left_early("MPI_Init, in which other ranks wait for it"));
+        return Err(left_early("MPI_Init"));
     }
     if place.rank == 0 && all.iter().all(|other| matches!(other, Arrival::End { used_mpi: false })) {
         let line =
@@ -109,7 +110,7 @@ fn serve(member: &mut Member<'_>, server: &mut Server, mut socket: &UnixStream) 
         }
         let reply = match server.answer(String::from_utf8_lossy(&std::mem::take(&mut line)).trim_end())? {
             Step::Reply(reply) => reply,
-            Step::Barrier => {
+            Step::Barrier(reply) => {
                 let all = member.exchange(&Arrival::Barrier(std::mem::take(&mut server.unshared)))?;
                 for (rank, arrival) in all.into_iter().enumerate() {
                     let Arrival::Barrier(keys) = arrival else {
@@ -117,7 +118,7 @@ fn serve(member: &mut Member<'_>, server: &mut Server, mut socket: &UnixStream) 
                     };
                     server.keys.extend(keys);
                 }
-                "cmd=barrier_out".into()
+                reply.into()
             }
         };
         // If the process has gone, its exit status says why.
@@ -143,7 +144,8 @@ impl Server {
         Ok(Step::Reply(match (field("cmd"), field("key")) {
             (Some("init"), _) if field("pmi_version") == Some("1") => {
                 self.stage = Stage::Initialised;
-                "cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0".into()
+                // On one host MPICH goes on to wait in shared memory, where no absent rank would be noticed.
+                return Ok(Step::Barrier("cmd=response_to_init pmi_version=1 pmi_subversion=1 rc=0"));
             }
             (Some("get_maxes"), _) => "cmd=maxes kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             (Some("get_appnum"), _) => "cmd=appnum appnum=0".into(),
@@ -158,7 +160,7 @@ impl Server {
                 Some(value) => format!("cmd=get_result rc=0 msg=success value={value}"),
                 None => "cmd=get_result rc=-1 msg=key_not_found value=unknown".into(),
             },
-            (Some("barrier_in"), _) => return Ok(Step::Barrier),
+            (Some("barrier_in"), _) => return Ok(Step::Barrier("cmd=barrier_out")),
             (Some("finalize"), _) => {
                 self.stage = Stage::Finalised;
                 "cmd=finalize_ack".into()
@@ -202,7 +204,7 @@ mod tests {
         server.answer("cmd=put kvsname=job key=k value=a=b key=c").unwrap();
         let mut reply = |line| match server.answer(line).unwrap() {
             Step::Reply(reply) => reply,
-            Step::Barrier => panic!("{line} is no barrier"),
+            Step::Barrier(_) => panic!("{line} is no barrier"),
         };
         assert!(reply("cmd=get kvsname=job key=k").ends_with("rc=0 msg=success value=a=b key=c"));
         assert!(reply("cmd=get kvsname=job key=c").contains("rc=-1"));
