@@ -10,6 +10,8 @@ use crate::{
     raw::{Naming, check_gang},
 };
 
+pub(crate) const ONLY_FOR_GANGS: &str = "the options spread, topology and framework are only for a gang";
+
 impl Client {
     /// Runs a task as `size` ranks, all at once or not at all. The result lists theirs, by rank.
     ///

@@ -108,6 +108,9 @@ impl JobBuilder {
         rows: Vec<JobRow>,
     ) -> Result<impl Future<Output = Result<Job, Error>> + use<>, Error> {
         let Self { client, options, name, version, max_fails, is_named } = self;
+        if options.gang.is_some() {
+            return Err(Error::Refused(crate::gang::ONLY_FOR_GANGS.into()));
+        }
         if is_named {
             return Err(Error::Refused(
                 "a job names its rows itself, so it takes neither key nor pure".into(),

@@ -11,6 +11,7 @@ use whimbrel_protocol::{
 use crate::{
     Arg, Args, Client, Error, Task, TaskFuture,
     arguments::Encoder,
+    gang::ONLY_FOR_GANGS,
     raw::{Hold, Naming, NewTask, Scattered},
     value,
 };
@@ -153,7 +154,7 @@ impl Submitter {
         };
         let mut encoder = Encoder::new(core);
         for (index, args) in calls.enumerate() {
-            match new_task(&self.client, &mut encoder, task, self.naming(Some(index)), args) {
+            match new_task(&self.client, &mut encoder, task, &self.options, self.naming(Some(index)), args) {
                 Ok(task) => chunk.push(task),
                 Err(failed) => {
                     flush(&mut chunk, &mut futures);
@@ -219,21 +220,29 @@ pub(crate) fn submit<A, R>(
     args: impl Args<A>,
 ) -> TaskFuture<R> {
     let core = client.raw();
-    let hold = match new_task(client, &mut Encoder::new(core), task, naming, args) {
+    let hold = match new_task(client, &mut Encoder::new(core), task, options, naming, args) {
         Ok(call) => core.submit(&client.function(task.name()), options, call),
         Err(failed) => failed,
     };
     TaskFuture::new(core, hold)
 }
 
-/// The call, or a failed hold if its arguments cannot be serialised.
+/// The call, or a failed hold if it cannot be made.
 fn new_task<A, R>(
     client: &Client,
     encoder: &mut Encoder<'_>,
     task: Task<A, R>,
+    options: &Options,
     naming: Naming,
     args: impl Args<A>,
 ) -> Result<NewTask, Hold> {
+    if options.gang.is_some() {
+        return Err(client.raw().failed(
+            task.name(),
+            naming,
+            Failure::shared(FailureKind::Refused, ONLY_FOR_GANGS),
+        ));
+    }
     match encoder.call(args) {
         Ok((arguments, inputs)) => Ok(NewTask { naming, arguments, inputs, watched: true }),
         Err(cause) => {

@@ -81,6 +81,7 @@ impl Builder {
             (self.worker)(
                 worker
                     .registry(self.registry)
+                    .gpu_sharers(shares)
                     .slots(self.slots.unwrap_or_else(|| available_slots().div_ceil(shares)))
                     .memory_limit(Some(available_memory_bytes() / u64::from(shares))),
             )

@@ -83,7 +83,7 @@ def test_a_gang_that_does_not_fit_says_so_and_holds_nothing_up(client, tmp_path)
     large = client.gang(hold_rank, tmp_path, size=5, priority=9)
     assert client.gang(lambda comm: comm.rank, size=1).result() == [0]
     assert client.submit(abs, -1).result() == 1
-    assert "needs 5 slots, and only 4 are available" in client.why(large)
+    assert "needs 5 slots, and has only 4 available" in client.why(large)
     assert not pids(tmp_path)
 
 
@@ -93,7 +93,7 @@ def test_no_rank_starts_until_all_can_and_later_tasks_do_not_take_the_room(clien
     gang = client.gang(lambda comm: (time.time(), comm.barrier()), size=4)
     later = client.map(lambda _: time.time(), range(50), pure=False)
     assert client.submit(abs, -2, priority=1, pure=False).result() == 2
-    assert "needs 4 slots, and 3 are available now" in client.why(gang)
+    assert "needs 4 slots, and has 3 available now" in client.why(gang)
     assert not any(future.done() for future in later)
     opened = time.time()
     (tmp_path / "go").touch()
@@ -200,6 +200,12 @@ def test_dropping_the_future_lets_a_running_gang_finish(client, tmp_path):
     wait_until(lambda: "not known" in client.why(key))
     (tmp_path / "go").touch()
     wait_until(lambda: len(pids(tmp_path, "done")) == 2)
+
+
+def test_a_gang_has_the_logs_of_its_ranks(client):
+    gang = client.gang(lambda comm: print("from", comm.rank), size=2)
+    gang.result()
+    assert gang.logs().stdout == "from 0\nfrom 1\n"
 
 
 def test_ranks_can_import_what_was_uploaded(client, tmp_path):

@@ -46,7 +46,7 @@ def test_each_rank_gets_its_own_of_the_workers_devices(client):
     assert sorted(devices for devices, _ in client.gang(given, size=2, resources=ONE).result()) == ["3", "5"]
     assert client.gang(given, size=1, resources=TWO).result()[0][0] == "5,3"
     assert client.gang(given, size=1).result()[0][0] == ""
-    assert "(GPU=1 for each rank), and only 2 are available" in client.why(
+    assert "(GPU=1 for each rank), and has only 2 available" in client.why(
         client.gang(given, size=3, resources=ONE)
     )
 

@@ -10,7 +10,7 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 use whimbrel_protocol::Task;
-use whimbrel_worker::{Registry, stop_requested};
+use whimbrel_worker::{Registry, current_rank, stop_requested};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bird {
@@ -38,6 +38,10 @@ pub const FLAKY: Task<(PathBuf, usize), i64> = Task::new("flaky");
 /// Adds a line to the file, and returns the number once the file has a twin that ends in `.open`.
 /// If it is asked to stop, it leaves a twin that ends in `.stopped`.
 pub const GATED: Task<(PathBuf, i64), i64> = Task::new("gated");
+/// A rank's place and argument in words, and its worker's address.
+pub const PLACE: Task<(i64,), (String, String)> = Task::new("place");
+/// The rank of that number fails, and the others run until they are asked to stop.
+pub const DESERT: Task<(u32,), i64> = Task::new("desert");
 
 pub fn registry() -> Registry {
     Registry::new()
@@ -58,6 +62,17 @@ pub fn registry() -> Registry {
                 runs if runs > failures => Ok(runs as i64),
                 runs => Err(format!("run {runs} failed").into()),
             }
+        })
+        .register(PLACE, |(x,)| {
+            let spec = current_rank().ok_or("it is no rank")?;
+            Ok((format!("{} of {} has {x}", spec.place.rank, spec.place.size), spec.worker.to_string()))
+        })
+        .register(DESERT, |(deserter,)| {
+            let rank = current_rank().ok_or("it is no rank")?.place.rank;
+            while rank != deserter && !stop_requested() {
+                thread::sleep(Duration::from_millis(2));
+            }
+            Err("it deserts".into())
         })
         .register(GATED, |(log, x)| {
             record(&log)?;

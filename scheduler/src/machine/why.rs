@@ -95,9 +95,7 @@ impl Machine {
                 )
             }
             State::Failed(failure) => match &failure.origin {
-                Some(origin)
-                    if *origin != self.key_of(index) && !(task.is_of_gang() && failure.rank.is_some()) =>
-                {
+                Some(origin) if *origin != self.key_of(index) && !self.failed_as_gang(index, failure) => {
                     format!("failed because its input {origin} did: {failure}")
                 }
                 _ => format!("failed: {failure}"),

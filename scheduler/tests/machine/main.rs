@@ -2,6 +2,7 @@
 
 mod dialogue;
 mod faults;
+mod gangs;
 mod job_world;
 mod jobs;
 mod observed;

@@ -3,6 +3,7 @@
 mod bad_input;
 mod daemons;
 mod durable;
+mod gangs;
 mod links;
 mod proxy;
 mod stopping;

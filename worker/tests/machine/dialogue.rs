@@ -3,10 +3,10 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use whimbrel_protocol::{
-    Address, Attempt, Blob, ClusterId, FunctionId, KeySpec, TaskId, WorkerId,
+    Address, Attempt, Blob, ClusterId, Digest, FunctionId, KeySpec, TaskId, WorkerId,
     message::{
-        Assignment, Contact, Failure, FailureKind, FromWorker, Function, Input, Options, Outcome, Precedence,
-        ResultInfo, Runtime, Source, ToWorker,
+        Assignment, Contact, Failure, FailureKind, FromWorker, Function, GangToken, Input, Options, Outcome,
+        Precedence, Rank, ResultInfo, Runtime, Source, ToWorker,
     },
 };
 use whimbrel_worker::machine::{Config, Event, FetchId, Instruction, Lane, Machine, Report, Supply, Ticket};
@@ -49,6 +49,20 @@ impl Task {
     pub(crate) fn on(self, runtime: Runtime) -> Self {
         let function = FunctionId(RUNTIMES.iter().position(|other| *other == runtime).unwrap() as u32);
         Self(Assignment { function, ..self.0 })
+    }
+
+    pub(crate) fn in_gang(self) -> Self {
+        let rank = Rank {
+            token: GangToken(Digest(0, 0)),
+            rank: 0,
+            size: 1,
+            local_rank: 0,
+            local_size: 1,
+            hosts: [Default::default()].into(),
+            topology: Default::default(),
+            framework: None,
+        };
+        Self(Assignment { rank: Some(rank.into()), ..self.0 })
     }
 
     pub(crate) fn alone(self) -> Self {

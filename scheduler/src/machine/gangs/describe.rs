@@ -1,6 +1,6 @@
 //! Gangs, as `why` and the dashboard tell of them.
 
-use whimbrel_protocol::Key;
+use whimbrel_protocol::{Key, message::Failure};
 
 use super::{
     Gang,
@@ -108,6 +108,12 @@ impl Machine {
         Some(format!("is {what} of {} that {standing}{}", gang.ranks.len(), retry.unwrap_or_default()))
     }
 
+    /// Whether the task is a gang, and this the failure of one of its ranks.
+    pub(in crate::machine) fn failed_as_gang(&self, task: TaskIndex, failure: &Failure) -> bool {
+        let rank = failure.rank.and_then(|rank| self.gangs.ranks_of(task).get(rank as usize));
+        rank.is_some_and(|rank| failure.origin == Some(self.key_of(*rank)))
+    }
+
     fn why_running(&self, gang: &Gang) -> Option<String> {
         let muster = self.gangs.musters.get(&gang.attempt?)?;
         let running =
@@ -130,16 +136,16 @@ impl Machine {
 
         let class = &self.classes[self.tasks[gang.ranks[0]].class];
         if let Err(reason) = self.able_workers(&class.needs) {
-            return format!("{needs}, of which 0 are available: each rank {reason}");
+            return format!("{needs}, and has 0 available: each rank {reason}");
         }
         let rooms = self.rooms(gang, &class.needs.eligible(&self.workers), &Default::default());
         let count = |part: fn(&Room) -> u32| total(&rooms, part);
         let (ever, now) = (count(|room| room.ever), count(|room| room.now));
         if ever < size {
-            return format!(
-                "{needs}, and only {} are available in the whole cluster; it waits for workers",
-                slots(ever)
-            );
+            let mut runs = rooms.iter().flat_map(|room| self.workers[room.worker].runs.values());
+            let holds = runs.any(|run| run.seceded && run.booked.is_some());
+            let aside = if holds { ", beside what tasks that have seceded hold" } else { "" };
+            return format!("{needs}, and has only {} available in the whole cluster{aside}", slots(ever));
         }
         let ahead = self.gangs.waiting.range(..(gang.turn, index)).count();
         let reason = match self.last_attempt_left_on(index) {
@@ -153,6 +159,6 @@ impl Machine {
             None if ahead > 0 => "they are claimed by a gang that is ahead of it".into(),
             None => "it is about to start".into(),
         };
-        format!("{needs}, and {} are available now; {reason}", slots(now.min(size)))
+        format!("{needs}, and has {} available now; {reason}", slots(now.min(size)))
     }
 }

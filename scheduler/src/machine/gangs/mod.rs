@@ -85,6 +85,11 @@ impl Gangs {
         self.touched.extend(self.find(task));
     }
 
+    /// None, for a task that is no gang.
+    pub(super) fn ranks_of(&self, task: TaskIndex) -> &[TaskIndex] {
+        self.all.get(&task).map_or(&[], |gang| &gang.ranks)
+    }
+
     pub(super) fn is_pinned(&self, task: TaskIndex) -> bool {
         self.pins.contains_key(&task)
     }

@@ -90,6 +90,7 @@ impl Machine {
     }
 
     /// What is kept of the attempts of the task of that key, or if there is none, of the last.
+    /// A gang has those of its ranks.
     pub fn logs(&self, key: &Key) -> Vec<AttemptLog> {
         let task = self.find_by_digest(key.digest()).map(|task| self.tasks[task].id);
         // A job's row has a new task for each retry, and for its saved result.
