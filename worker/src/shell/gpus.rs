@@ -35,7 +35,7 @@ impl Gpus {
         let share = known.as_ref().map_or(0, Vec::len).div_ceil(sharers.max(1) as usize);
         let wanted = declared.map_or(share, |amount| (amount.ceil() as usize).min(MOST_DEVICES));
         let devices: Vec<_> = match &known {
-            Some(known) => known.iter().cloned().filter(is_free).take(wanted).collect(),
+            Some(known) => known.iter().filter(|device| is_free(device)).take(wanted).cloned().collect(),
             None => (0u64..).map(|number| number.to_string()).filter(is_free).take(wanted).collect(),
         };
         if let Some(amount) = declared.filter(|_| devices.len() < wanted) {
