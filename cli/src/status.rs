@@ -55,11 +55,12 @@ fn size(bytes: &Value) -> String {
     bytes.as_u64().map_or("-".into(), |bytes| ByteSize(bytes).to_string())
 }
 
+fn share(used: &Value, capacity: &Value) -> String {
+    if capacity.is_null() { size(used) } else { format!("{} of {}", size(used), size(capacity)) }
+}
+
 fn memory(owner: &Value) -> String {
-    match &owner["memory_limit_bytes"] {
-        Value::Null => size(&owner["memory_bytes"]),
-        limit => format!("{} of {}", size(&owner["memory_bytes"]), size(limit)),
-    }
+    share(&owner["memory_bytes"], &owner["memory_limit_bytes"])
 }
 
 fn time(seconds: &Value) -> String {
@@ -122,7 +123,7 @@ fn describe(overview: &Value) -> String {
                     format!("{} of {}", worker["running"], worker["nthreads"]),
                     format!("{:.0}%", worker["cpu_percent"].as_f64().unwrap_or(0.0)),
                     memory(worker),
-                    size(&worker["spilled_bytes"]),
+                    share(&worker["spilled_bytes"], &worker["spill_capacity_bytes"]),
                     text(&worker["finished"]),
                 ]
             },
@@ -130,12 +131,13 @@ fn describe(overview: &Value) -> String {
         section(
             overview,
             "functions",
-            ["FUNCTION", "DONE", "FAILED", "RUNNING", "MEDIAN", "LEFT"],
+            ["FUNCTION", "DONE", "FAILED", "CANCELLED", "RUNNING", "MEDIAN", "LEFT"],
             |function| {
                 [
                     text(&function["function"]),
                     format!("{} of {}", function["done"], function["total"]),
-                    text(&function["erred"]),
+                    text(&function["errors"]),
+                    text(&function["cancelled"]),
                     text(&function["running"]),
                     time(&function["median_seconds"]),
                     time(&function["seconds_left"]),

@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import time
 from urllib.parse import urlencode, urlsplit
 
 import pytest
-from conftest import WHIMBREL, require, wait_until
+from conftest import WHIMBREL, require, small_disk, wait_until
 
 import whimbrel
 
@@ -109,6 +110,31 @@ def test_tasks_are_paged_filtered_and_counted(served):
     assert [progress[field] for field in ("done", "erred", "total", "seconds_left")] == [4, 1, 5, None]
 
 
+def test_progress_keeps_failures_and_cancels_apart_once_their_futures_are_gone(served):
+    futures = served.map(lambda n: hang() if n == 2 else 1 / n, range(3), key="mixed")
+    whimbrel.wait(futures[:2])
+    futures[2].cancel()
+    del futures
+    wait_until(lambda: api(served, "tasks")["total"] == 0)
+    progress = named(api(served, "progress")["functions"], "function", "mixed")
+    assert [progress[field] for field in ("done", "errors", "cancelled", "total", "erred")] == [1, 1, 1, 3, 0]
+
+
+def test_spill_is_shown_against_the_room_on_its_disk(daemons, tmp_path):
+    disk, prefix = small_disk(tmp_path, "400m")
+    scheduler = daemons.scheduler("--dashboard-address", ":0")
+    flags = ["--name", "one", "--memory-limit", "200MiB", "--local-directory", disk / "not yet"]
+    daemons.worker(scheduler.address, *flags, prefix=prefix)
+    with whimbrel.Client(scheduler.address) as client:
+        client.wait_for_workers(1)
+        assert wait_until(lambda: api(client, "worker", name="one")["spill_capacity_bytes"]) == 400 << 20
+        held = client.map(os.urandom, [10 << 20] * 30, pure=False)
+        whimbrel.wait(held)
+        (finding,) = wait_until(lambda: api(client, "findings")["findings"])
+        assert finding["kind"] == "spilling"
+        assert 380 << 20 < api(client, "worker", name="one")["spill_capacity_bytes"] < 420 << 20
+
+
 @pytest.mark.parametrize(
     "target",
     [
@@ -193,6 +219,7 @@ def test_a_job_is_shown_retried_and_cancelled(served, tmp_path):
     wait_until(lambda: api(served, "job", name="a/b")["done"] == 5)
     saved = api(served, "task", key=cause["examples"][0]["key"])
     assert (saved["job"], "saved" in saved["why"]) == ("a/b", True)
+    assert saved["arguments"] == cause["examples"][0]["arguments"]
     assert api(served, "job/cancel", "POST", name="a/b") == {"tasks": 1}
     job.forget()
     api(served, "job/retry", "POST", 404, name="a/b")

@@ -237,6 +237,8 @@ pub struct Usage {
     pub spilled_bytes: u64,
     /// All that was ever written to the spill disk.
     pub total_spilled_bytes: u64,
+    /// What it had spilled, and what the disk had free, when it started or last spilled. 0 if unknown.
+    pub spill_capacity_bytes: u64,
     pub executor_bytes: u64,
     pub cpu_percent: f32,
     pub executor_pid: Option<u32>,

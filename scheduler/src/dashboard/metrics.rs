@@ -89,6 +89,9 @@ pub(super) fn text(View { history, survey }: &View) -> String {
         Some(one.usage.executor_bytes as f64)
     });
     by_worker("worker_spilled_bytes", "Its results on disk.", |one| Some(one.usage.spilled_bytes as f64));
+    by_worker("worker_spill_capacity_bytes", "How much it could keep on disk.", |one| {
+        (one.usage.spill_capacity_bytes > 0).then_some(one.usage.spill_capacity_bytes as f64)
+    });
     by_worker("worker_spill_written_bytes_total", "All that it has spilled.", |one| {
         Some(one.usage.total_spilled_bytes as f64)
     });

@@ -9,10 +9,10 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use whimbrel_protocol::{
     Digest, FunctionId,
-    message::{Function, TaskStatus, ToWorker},
+    message::{FailureKind, Function, TaskStatus, ToWorker},
 };
 
-use super::{Machine, Record};
+use super::{Machine, Record, task::State};
 
 /// Groups that no function uses are kept, for their measurements, up to this many groups in all.
 const KEPT_GROUPS: usize = 1024;
@@ -53,6 +53,9 @@ pub(super) struct Group {
     /// What `finished` was when the group last had no tasks.
     pub finished_before: u64,
     pub failed: u64,
+    /// Since it last had no tasks, those that are failed or cancelled, or were when they were let go.
+    pub errors: u64,
+    pub cancelled: u64,
     /// The groups that its tasks take inputs from, and how many from each.
     pub inputs: Vec<(Arc<str>, u64)>,
     /// The first guess for a new function, such as another closure of the same code.
@@ -110,15 +113,23 @@ impl Functions {
         from: Option<TaskStatus>,
         to: Option<TaskStatus>,
     ) {
-        let Group { counts, finished, finished_before, .. } = self.group_mut(function);
+        let Group { counts, finished, finished_before, errors, cancelled, .. } = self.group_mut(function);
         match from {
             Some(from) => counts[from as usize] -= 1,
-            None if *counts == [0; 6] => *finished_before = *finished,
+            None if *counts == [0; 6] => (*finished_before, *errors, *cancelled) = (*finished, 0, 0),
             None => {}
         }
         if let Some(to) = to {
             counts[to as usize] += 1;
         }
+    }
+
+    /// Does nothing unless the state is a failure.
+    pub(super) fn count_failure(&mut self, function: FunctionIndex, state: &State, change: i64) {
+        let State::Failed(failure) = state else { return };
+        let Group { errors, cancelled, .. } = self.group_mut(function);
+        let count = if failure.kind == FailureKind::Cancelled { cancelled } else { errors };
+        *count = count.saturating_add_signed(change);
     }
 
     pub(super) fn measure(&mut self, function: FunctionIndex, duration_us: u64, result_bytes: u64) {

@@ -66,6 +66,8 @@ impl Machine {
         let (is_active, status) = (new.is_active(), new.status());
         let old = std::mem::replace(&mut task.state, new);
         self.functions.count(task.function, Some(old.status()), Some(status));
+        self.functions.count_failure(task.function, &old, -1);
+        self.functions.count_failure(task.function, &task.state, 1);
         if task.is_of_gang() {
             self.gangs.touch(index);
         }
@@ -308,7 +310,9 @@ impl Machine {
 
     /// Removes a task that has no holds, consumers, replicas or attempt.
     pub(super) fn forget(&mut self, index: TaskIndex) {
-        self.transition(index, State::Released);
+        let last = self.transition(index, State::Released);
+        // Progress goes on showing a failure once its task has gone, as it does a result.
+        self.functions.count_failure(self.tasks[index].function, &last, 1);
         if self.tasks[index].is_of_gang() {
             self.dissolve_gang(index);
         }

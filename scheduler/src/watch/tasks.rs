@@ -69,20 +69,23 @@ impl Watch {
         for task in tasks.iter().cloned() {
             let look = move |machine: &mut Machine| {
                 let key = task.key(machine.cluster());
-                (machine.task_detail(task.id), machine.job_row(&key).map(|(job, _)| (job, machine.why(&key))))
+                let row = machine.job_row(&key).map(|(job, row)| [job, machine.why(&key), row.arguments]);
+                (machine.task_detail(task.id), row)
             };
             details.push(self.ask(look).await?);
         }
         let causes = self.ask(|machine| machine.counted_causes()).await?;
         let view = self.view().await?;
         let stories = view.history.stories(tasks.iter().map(|task| task.id));
-        let describe = |(task, (detail, row)): (&TaskLabel, (Option<_>, Option<(String, String)>))| {
+        let describe = |(task, (detail, row)): (&TaskLabel, (Option<_>, Option<[String; 3]>))| {
             let story = &stories[&task.id];
             let key = task.key(view.survey.cluster).to_string();
             let mut answer =
                 detail.map_or_else(|| forgotten(task, &key, story, &causes), |detail| json!(detail));
-            if let Some((job, why)) = row {
-                (answer["job"], answer["why"]) = (job.into(), why.into());
+            answer["arguments"] = Value::Null;
+            if let Some([job, why, arguments]) = row {
+                (answer["job"], answer["why"], answer["arguments"]) =
+                    (job.into(), why.into(), arguments.into());
             }
             answer["attempts"] = story.attempts.iter().map(attempt).collect();
             answer["history"] = json!(story.events);

@@ -298,6 +298,25 @@ fn progress_starts_afresh_once_a_function_has_had_no_tasks() {
 }
 
 #[test]
+fn progress_tells_failures_from_cancels_and_keeps_both_once_they_are_let_go() {
+    let mut watched = Watched::new(&[8]);
+    watched.talk.roots(1..=4);
+    (1..=3).for_each(|task| watched.fail(task, "ValueError"));
+    watched.talk.ops(vec![Op::Cancel { holds: vec![HoldId(4)], force: true }]);
+    let counts = |watched: &mut Watched| {
+        let survey = watched.look();
+        (survey.functions[0].errors, survey.functions[0].cancelled)
+    };
+    assert_eq!(counts(&mut watched), (3, 1));
+    let now = watched.talk.now;
+    assert_eq!(watched.talk.machine.act(now, |machine| machine.retry_task(TaskId(2))), Ok(1));
+    watched.talk.ops(vec![Op::Release((1..=4).map(HoldId).collect())]);
+    assert_eq!(counts(&mut watched), (2, 1));
+    watched.talk.roots([5]);
+    assert_eq!(counts(&mut watched), (0, 0));
+}
+
+#[test]
 fn a_cause_counts_only_its_own_tasks_and_knows_which_are_still_failed() {
     let mut watched = Watched::new(&[8]);
     watched.talk.roots(1..=4);

@@ -112,6 +112,7 @@ impl Access {
             stored_bytes: figures.stored_bytes,
             spilled_bytes: figures.spilled_bytes,
             total_spilled_bytes: figures.total_spilled_bytes,
+            spill_capacity_bytes: self.store.spill_capacity_bytes(),
             ..executor
         }
     }

@@ -111,6 +111,11 @@ pub(super) fn free_bytes(directory: &Path) -> u64 {
     rustix::fs::statvfs(directory).map_or(0, |disk| disk.f_bavail.saturating_mul(disk.f_frsize))
 }
 
+/// For a folder that only the first spill will make.
+pub(super) fn free_bytes_above(directory: &Path) -> u64 {
+    free_bytes(directory.ancestors().find(|place| place.exists()).unwrap_or(Path::new(".")))
+}
+
 /// Copies the start of one file to an offset in another. Neither file's position moves.
 pub(super) fn copy(from: &File, to: &File, offset: u64, size_bytes: u64) -> io::Result<()> {
     const STEP_BYTES: u64 = 512 << 10;

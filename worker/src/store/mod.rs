@@ -69,10 +69,12 @@ struct State {
     stored_bytes: u64,
     spilled_bytes: u64,
     total_spilled_bytes: u64,
+    /// Measured at the start and after each spill, since asking a network disk may block.
+    spill_capacity_bytes: u64,
     executor_bytes: u64,
     /// Why the last write to disk failed, unless one has worked since.
     disk_error: Option<String>,
-    /// What the disk had free at that failure.
+    /// What the disk had free after that write.
     disk_free_bytes: u64,
     janitor_runs: bool,
 }
@@ -211,7 +213,8 @@ impl State {
 
 impl Store {
     pub(crate) fn new(limit_bytes: Option<u64>, directory: PathBuf) -> Self {
-        let (state, chores, disk) = Default::default();
+        let state = State { spill_capacity_bytes: disk::free_bytes_above(&directory), ..State::default() };
+        let (state, (chores, disk)) = (Mutex::new(state), Default::default());
         Self(Arc::new(Shared { limit_bytes, state, chores, disk, directory }))
     }
 
@@ -265,6 +268,11 @@ impl Store {
         let state = self.0.state.lock();
         let State { stored_bytes, spilled_bytes, total_spilled_bytes, .. } = *state;
         Figures { stored_bytes, spilled_bytes, total_spilled_bytes, pooled_bytes: state.pool.size_bytes() }
+    }
+
+    pub(crate) fn spill_capacity_bytes(&self) -> u64 {
+        let state = self.0.state.lock();
+        state.spill_capacity_bytes.max(state.spilled_bytes)
     }
 
     /// The executors' private memory, which leaves that much less for results.

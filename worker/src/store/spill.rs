@@ -82,8 +82,8 @@ impl Store {
             return false;
         }
         let written = self.write(&mut disk, &victims);
-        // Asked only after a failure, so that it counts what the failed write gave back.
-        let free_bytes = if written.is_err() { disk::free_bytes(&self.0.directory) } else { 0 };
+        // Asked after the write, so that it counts what a failed one gave back.
+        let free_bytes = disk::free_bytes(&self.0.directory);
 
         let mut replaced = Vec::new();
         let mut state = self.0.state.lock();
@@ -106,6 +106,7 @@ impl Store {
             tracing::info!(directory = %self.0.directory.display(), error, "cannot spill");
         }
         (state.disk_error, state.disk_free_bytes) = (error, free_bytes);
+        state.spill_capacity_bytes = state.spilled_bytes.saturating_add(free_bytes);
         let spilled = state.disk_error.is_none();
         drop(state);
         drop((victims, replaced));

@@ -222,7 +222,9 @@ impl Machine {
         self.classes.leave(std::mem::replace(&mut task.class, class));
         let (old, status) = (std::mem::replace(&mut task.function, function), task.state.status());
         self.functions.count(old, Some(status), None);
+        self.functions.count_failure(old, &task.state, -1);
         self.functions.count(function, None, Some(status));
+        self.functions.count_failure(function, &task.state, 1);
         self.functions[function].users += 1;
         self.release_function(old);
     }

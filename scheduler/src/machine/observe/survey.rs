@@ -53,6 +53,9 @@ pub struct FunctionSurvey {
     pub failed: u64,
     /// The results since it last had no tasks.
     pub done: u64,
+    /// Likewise, the tasks that ended as failed or cancelled, and were not retried.
+    pub errors: u64,
+    pub cancelled: u64,
 }
 
 /// Tasks that are ready to run, and that no idle worker takes.
@@ -72,13 +75,17 @@ impl Machine {
         for group in self.functions.groups() {
             counts.iter_mut().zip(group.counts).for_each(|(sum, count)| *sum += count);
         }
-        let used = |group: &&Group| group.finished + group.failed > 0 || group.counts != [0; 6];
+        let used = |group: &&Group| {
+            group.finished + group.failed + group.errors + group.cancelled > 0 || group.counts != [0; 6]
+        };
         let function = |group: &Group| FunctionSurvey {
             name: group.name.clone(),
             counts: group.counts,
             finished: group.finished,
             failed: group.failed,
             done: group.finished - group.finished_before,
+            errors: group.errors,
+            cancelled: group.cancelled,
         };
         Survey {
             cluster: self.cluster,
