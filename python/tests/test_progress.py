@@ -22,6 +22,7 @@ def invert(n):
 def after(path):
     while not os.path.exists(path):
         time.sleep(0.01)
+    print("it is there")
 
 
 def bars(text):
@@ -50,20 +51,51 @@ def test_collections_and_jobs_have_progress(client, capsys):
     assert bars(capsys.readouterr().out) == ["tasks [#] 4 / 4", "tasks [#] 2 / 3, 1 failed"]
 
 
-def test_a_terminal_sees_the_bar_before_the_end(cluster, start_script, tmp_path):
+def test_a_graph_that_is_deep_or_wide_is_counted_whole(client, capsys):
+    last = client.submit(sum, client.map(abs, range(4500)))
+    for _ in range(300):
+        last = client.submit(int, last)
+    progress(last, width=1)
+    assert sorted(bars(capsys.readouterr().out)) == [
+        "abs [#] 4,500 / 4,500",
+        "int [#] 300 / 300",
+        "sum [#] 1 / 1",
+    ]
+
+
+def screen(written):
+    """The lines that a terminal is left with."""
+    lines = []
+    for part in re.split(r"(\x1b\[F|\r\n)", re.sub(r"\x1b\[(\?7.|J)", "", written)):
+        if part == "\x1b[F":
+            lines.pop()
+        elif part.strip():
+            lines.append(part)
+    return "\n".join(lines)
+
+
+def test_a_narrow_terminal_sees_the_counts_before_the_end_below_what_tasks_print(
+    cluster, start_script, tmp_path
+):
     near, far = pty.openpty()
     source = f"""
         import sys, test_progress, whimbrel
         sys.stdout = open({os.ttyname(far)!r}, "w")
         client = whimbrel.Client({cluster.scheduler_address!r})
-        whimbrel.progress(client.submit(test_progress.after, {str(tmp_path / "go")!r}), width=2)
+        whimbrel.progress(client.submit(test_progress.after, {str(tmp_path / "go")!r}))
+        print("the end")
     """
-    process = start_script(source, env={"PYTHONPATH": os.path.dirname(__file__)})
+    process = start_script(source, env={"PYTHONPATH": os.path.dirname(__file__), "COLUMNS": "40"})
     with open(near, "rb", buffering=0) as terminal, open(far, "rb"):
-        assert terminal.readline().startswith(b"after [  ] 0 / 1")
+        written = terminal.readline().decode()
+        assert re.fullmatch(r"after \[ +\] 0 / 1, [\d.]+ s", screen(written))
         (tmp_path / "go").touch()
-        assert any(line.startswith(b"\x1b[Fafter [##] 1 / 1") for line in terminal)
+        while "the end" not in written:
+            written += terminal.readline().decode()
         assert process.wait(PATIENCE_S) == 0
+    printed, bar, _ = screen(written).splitlines()
+    assert (printed, len(bar)) == ("it is there", 39)
+    assert re.fullmatch(r"after \[#+\] 1 / 1, [\d.]+ s", bar)
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")

@@ -7,17 +7,26 @@ import shutil
 import sys
 import threading
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from whimbrel import _html
 from whimbrel._errors import ClosedClientError
 from whimbrel._future import Future, Key, futures_of
-from whimbrel._jobs.job import Job
 from whimbrel._options import Duration, seconds, whole_number
+from whimbrel._output.echo import draw_below
+
+if TYPE_CHECKING:
+    from whimbrel._core import Connection, _TaskInfo
 
 _LINES = 12
+_NARROWEST_BAR = 10
+# No question about tasks holds the scheduler for long.
+_KEYS_AT_ONCE = 2000
+# Each level of a graph takes a round trip. One that is deeper is read whole.
+_LEVELS = 200
 # Asking how tasks stand takes the scheduler's time, so the pause after it is this many times as long.
 _PAUSE_RATIO = 10
 _UNFINISHED = ("waiting", "queued", "processing")
@@ -46,12 +55,32 @@ def progress(
         raise NotImplementedError(f"progress(group_by={group_by!r}): give 'prefix', or a function of a key")
     if not multi:
         group_by = lambda _: "tasks"  # noqa: E731
-    found = futures_of([part.futures if isinstance(part, Job) else part for part in futures])
+    found = futures_of(futures)
     tallies = _tallies(found, complete, group_by if callable(group_by) else None, seconds(interval) or 0)
     if _is_notebook() if notebook is None else notebook:
         _show_in_notebook(tallies)
     else:
         _show_in_terminal(tallies, whole_number(width, "width", 1))
+
+
+def _describe(connection: Connection, keys: Iterable[Key]) -> dict[Key, _TaskInfo]:
+    """Those of the tasks that the scheduler knows."""
+    wanted = list(keys)
+    parts = (wanted[start : start + _KEYS_AT_ONCE] for start in range(0, len(wanted), _KEYS_AT_ONCE))
+    return {task["key"]: task for part in parts for task in connection.tasks(part).wait()}
+
+
+def _add_ancestors(connection: Connection, known: dict[Key, _TaskInfo]) -> None:
+    level, depth = dict(known), 0
+    everything: dict[Key, _TaskInfo] = {}
+    while keys := {key for task in level.values() for key in task["inputs"] if key not in known}:
+        if (depth := depth + 1) == _LEVELS:
+            everything = {task["key"]: task for task in connection.tasks(None).wait()}
+        if depth < _LEVELS:
+            level = _describe(connection, keys)
+        else:
+            level = {key: everything[key] for key in keys if key in everything}
+        known.update(level)
 
 
 def _tallies(
@@ -63,14 +92,10 @@ def _tallies(
         yield tally
         return
     connection, pending = futures[0].client._connection, {future.key: future for future in futures}
-    known = {task["key"]: task for task in connection.tasks(list(pending)).wait()}
-    behind: set[Key] = set()
-    if complete and (found := [key for task in known.values() for key in task["inputs"]]):
-        known = {task["key"]: task for task in connection.tasks(None).wait()}
-        while found:
-            if (key := found.pop()) in known and key not in behind and key not in pending:
-                behind.add(key)
-                found += known[key]["inputs"]
+    known = _describe(connection, pending)
+    if complete:
+        _add_ancestors(connection, known)
+    behind = known.keys() - pending.keys()
     groups = {}
     for key in [*sorted(behind, key=str), *pending]:
         name = known[key]["function"] if key in known else str(key).rpartition("-")[0] or str(key)
@@ -83,9 +108,7 @@ def _tallies(
             if outcome := _OUTCOMES.get(future.status or ""):
                 groups[key][outcome] += 1
                 del pending[key]
-        states = (
-            {task["key"]: task["status"] for task in connection.tasks(list(behind)).wait()} if behind else {}
-        )
+        states = {key: task["status"] for key, task in _describe(connection, behind).items()}
         for key in [key for key in behind if states.get(key) not in _UNFINISHED]:
             groups[key]["failed" if states.get(key) == "erred" else "done"] += 1
             behind.remove(key)
@@ -109,27 +132,45 @@ def _rows(tally: Tally, began: float) -> Iterator[tuple[str, int, int, str]]:
         yield name, counts.total() - counts["all"], counts["all"], ", ".join(words)
 
 
+def _lines(tally: Tally, began: float, width: int, columns: int = sys.maxsize) -> list[str]:
+    """To fit the columns, the bars give way first, then the names."""
+    rows = list(_rows(tally, began))
+    names = max((len(name) for name, *_ in rows), default=0)
+    room = columns - max((len(after) for *_, after in rows), default=0) - len(" [] ")
+    width = min(width, max(room - names, _NARROWEST_BAR))
+    names = min(names, max(room - width, 1))
+    lines = (
+        f"{name:{names}.{names}} [{'#' * (width * ended // total):{width}}] {after}"
+        for name, ended, total, after in rows
+    )
+    return ["".join(char if char.isprintable() else "?" for char in line[:columns]) for line in lines]
+
+
 def _show_in_terminal(tallies: Iterator[Tally], width: int) -> None:
     """Where standard output is no terminal, only the last state is written."""
-    began, drawn, is_terminal = time.monotonic(), 0, sys.stdout.isatty()
+    began, out = time.monotonic(), sys.stdout
     lines: list[str] = []
-    for tally in tallies:
-        rows = list(_rows(tally, began))
-        widest = max((len(row[0]) for row in rows), default=0)
-        lines = [
-            f"{name:{widest}} [{'#' * (width * ended // total):{width}}] {words}"
-            for name, ended, total, words in rows
-        ]
-        lines = ["".join(char if char.isprintable() else "?" for char in line) for line in lines]
-        if is_terminal:
-            # A line that wrapped would throw out the count of lines to go back by.
+    if not out.isatty():
+        [last] = deque(tallies, maxlen=1)
+        out.writelines(f"{line}\n" for line in _lines(last, began, width))
+        return
+
+    def draw(fresh: list[str]) -> None:
+        lines[:] = fresh
+        # Lines are not wrapped, since that would throw out the count of lines to go back by.
+        out.write("".join(["\x1b[?7l", *(f"{line}\n" for line in lines), "\x1b[?7h"]))
+        out.flush()
+
+    def erase() -> None:
+        out.write("\x1b[F" * len(lines) + "\x1b[J")
+        out.flush()
+
+    try:
+        for tally in tallies:
             columns = shutil.get_terminal_size().columns - 1
-            print(
-                "\x1b[F" * drawn, *(f"{line[:columns]}\x1b[K\n" for line in lines), sep="", end="", flush=True
-            )
-            drawn = len(lines)
-    if lines and not is_terminal:
-        print(*lines, sep="\n")
+            draw_below(partial(draw, _lines(tally, began, width, columns)), erase)
+    finally:
+        draw_below(partial(draw, list(lines)), None)
 
 
 def _is_notebook() -> bool:

@@ -10,6 +10,7 @@ import atexit
 import os
 import sys
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from whimbrel import _core, _current
@@ -21,6 +22,7 @@ _lock = threading.RLock()
 # The pieces that were shown while several clients were open here, since each may be sent them.
 _shown: dict[tuple[int, int], None] = {}
 _warned: dict[Any, Any] = {}
+_erasers: list[Callable[[], None]] = []
 
 
 def destination(descriptor: int) -> tuple[str, int, int] | None:
@@ -30,6 +32,20 @@ def destination(descriptor: int) -> tuple[str, int, int] | None:
     except OSError:
         return None
     return os.uname().nodename, status.st_dev, status.st_ino
+
+
+def draw_below(draw: Callable[[], None], erase: Callable[[], None] | None) -> None:
+    """Calls ``draw`` between two pieces of output, and ``erase`` before the next, so that they do not mix."""
+    with _lock:
+        _erase()
+        draw()
+        if erase is not None:
+            _erasers.append(erase)
+
+
+def _erase() -> None:
+    while _erasers:
+        _erasers.pop()()
 
 
 class Echo:
@@ -78,6 +94,7 @@ def _is_new(piece: tuple[int, int]) -> bool:
 
 def _show(descriptor: int, data: bytes) -> None:
     try:
+        _erase()
         if descriptor != EVENT:
             _write(descriptor, data.decode(errors="replace"))
         elif not data or (event := _core.loads(data))["destination"] == destination(event["descriptor"]):
@@ -124,6 +141,7 @@ def _close_all() -> None:
 def _start_afresh() -> None:
     global _lock
     _lock = threading.RLock()
+    _erasers.clear()
 
 
 os.register_at_fork(after_in_child=_start_afresh)
