@@ -40,11 +40,16 @@ mod serving;
 pub use self::{
     error::Error,
     folder::{Book, FORMAT_VERSION, Part, load},
-    input::{Graph, Npy, read_edge_list},
+    input::Graph,
     partition::{Method, PartitionOptions, Stage, partition, partition_with_progress},
     rows::{Array, Element, Rows},
     sampling::{Batch, Block, Epoch, Fanout, Loader, LoaderOptions, Sampler},
     serving::{Served, Ticket, register, serve},
 };
+// For the `whimbrel` command and the Python package.
 #[doc(hidden)]
-pub use self::{sampling::Schedule, serving::serve_raw};
+pub use self::{
+    input::{Npy, read_edge_list},
+    sampling::Schedule,
+    serving::serve_raw,
+};

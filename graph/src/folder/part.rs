@@ -150,11 +150,13 @@ impl Part {
     }
 
     /// The name and `.npy` file of each array of node data.
+    #[doc(hidden)]
     pub fn node_files(&self) -> impl Iterator<Item = (&str, &Path)> {
         self.node_names.iter().zip(&self.files.node_data).map(|(name, (file, _))| (&**name, file.path()))
     }
 
     /// The name and `.npy` file of each array of edge data.
+    #[doc(hidden)]
     pub fn edge_files(&self) -> impl Iterator<Item = (&str, &Path)> {
         self.edge_names.iter().zip(&self.files.edge_data).map(|(name, (file, _))| (&**name, file.path()))
     }

@@ -4,6 +4,7 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io::{self, BufWriter, Write},
+    os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
 
@@ -34,6 +35,11 @@ impl Writer {
             fs::canonicalize(target).or_else(|_| std::path::absolute(target)).map_err(Error::file(target))?;
         must_replace(&target, overwrite)?;
         let parent = target.parent().unwrap_or(&target);
+        let device = |path| fs::metadata(path).map(|found| found.dev()).ok();
+        if device(&*target).is_some_and(|own| Some(own) != device(parent)) {
+            let cause = format!("{} is a mount point, so no folder can take its place", target.display());
+            return Err(Error::input(cause, "give a new folder inside it"));
+        }
         let scratch = fs::create_dir_all(parent)
             .and_then(|()| tempfile::Builder::new().prefix(".whimbrel-partial-").tempdir_in(parent))
             .map_err(Error::file(parent))?;

@@ -2,22 +2,24 @@
 
 use std::{
     fs::File,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::bufread::MultiGzDecoder;
 
 use crate::Error;
 
-const SOURCE_NAMES: [&str; 4] = ["src", "source", "from", "fromnode"];
-const DESTINATION_NAMES: [&str; 6] = ["dst", "dest", "destination", "target", "to", "tonode"];
+const SOURCE_NAMES: [&str; 3] = ["src", "source", "from"];
+const DESTINATION_NAMES: [&str; 5] = ["dst", "dest", "destination", "target", "to"];
+const GZIP_MAGIC: [u8; 2] = [0x1f, 0x8b];
 /// Above this, a number with a point or an exponent may have lost digits.
 const EXACT_FLOATS: f64 = (1_u64 << 53) as f64;
 
-/// Reads sources and destinations, separated by tabs, semicolons, commas or spaces.
+/// Reads sources and destinations, separated by tabs, semicolons, commas or spaces. The file may be gzipped.
 ///
-/// Blank lines, comments after `#`, `%` or `//`, and one header line are skipped. `columns` are
+/// Blank lines, comments after `#`, `%` or `//`, a title and one header line are skipped. `columns` are
 /// those of the source and the destination, counted from 0. Without it they are those that the
 /// header names so, or else the only two.
 pub fn read_edge_list(
@@ -25,7 +27,7 @@ pub fn read_edge_list(
     columns: Option<[usize; 2]>,
 ) -> Result<(Vec<i64>, Vec<i64>), Error> {
     let path = path.as_ref();
-    let file = File::open(path).map_err(Error::file(path))?;
+    let file = open(path).map_err(Error::file(path))?;
     let mut text = BufReader::new(DecodeReaderBytesBuilder::new().strip_bom(true).build(file));
     let mut edges = Edges { asked: columns, ..Edges::default() };
     let (mut bytes, mut number) = (Vec::new(), 0);
@@ -44,6 +46,12 @@ pub fn read_edge_list(
     Ok((edges.src, edges.dst))
 }
 
+fn open(path: &Path) -> io::Result<Box<dyn Read>> {
+    let mut file = BufReader::new(File::open(path)?);
+    let is_gzip = file.fill_buf()?.starts_with(&GZIP_MAGIC);
+    Ok(if is_gzip { Box::new(MultiGzDecoder::new(file)) } else { Box::new(file) })
+}
+
 const TWO_IDS: &str = "give two integer ids on each line, and begin a title or a comment with #";
 
 type Refusal = (String, &'static str);
@@ -59,13 +67,11 @@ struct Edges {
 
 impl Edges {
     fn read(&mut self, line: &str) -> Result<(), Refusal> {
-        let start = line.trim_start().trim_start_matches('"');
-        if start.starts_with(['#', '%']) || start.starts_with("//") {
-            return Ok(());
-        }
-        let mut fields =
-            fields(line.split_once(" #").or(line.split_once("\t#")).map_or(line, |(data, _)| data));
-        if fields.is_empty() {
+        let mut fields = fields(without_remarks(line));
+        // A title, or the `sep=,` that spreadsheets write.
+        let is_title = self.table.is_none()
+            && matches!(fields[..], [title] if !title.contains(char::is_numeric) && !is_failed_cell(title));
+        if fields.is_empty() || is_title {
             return Ok(());
         }
         // Two columns may be indented, or lined up with any number of tabs.
@@ -76,20 +82,20 @@ impl Edges {
         let Some((columns, width)) = self.table else {
             // A table that pandas wrote begins with an empty name, and its other names may be numbers.
             let is_header = (fields[0].is_empty() && fields.len() > 2)
-                || fields.iter().all(|field| field.parse::<f64>().is_err());
+                || fields.iter().all(|field| field.parse::<f64>().is_err() && !is_failed_cell(field));
             let named = if is_header { named_columns(&fields) } else { None };
             let columns = self.asked.or(named).or((fields.len() == 2).then_some([0, 1])).ok_or_else(|| {
                 let hint = match fields.len() > 2 {
                     true => "choose those of the source and the destination, as with --columns 1,2; begin a title with #",
                     false => TWO_IDS,
                 };
-                (format!("{} has {} columns, not 2", excerpt(line), fields.len()), hint)
+                (wrong_width(line, fields.len()), hint)
             })?;
             self.table = Some((columns, fields.len()));
             return if is_header { Ok(()) } else { self.read(line) };
         };
         if width == 2 && fields.len() > 2 && self.asked.is_none() {
-            return Err((format!("{} has {} columns, not 2", excerpt(line), fields.len()), TWO_IDS));
+            return Err((wrong_width(line, fields.len()), TWO_IDS));
         }
         let [src, dst] = columns.map(|column| match fields.get(column) {
             None => Err((format!("{} has no column {}", excerpt(line), column + 1), TWO_IDS)),
@@ -99,6 +105,26 @@ impl Edges {
         self.dst.push(dst?);
         Ok(())
     }
+}
+
+/// Without a comment, or the dictionary of attributes that NetworkX writes after an edge.
+fn without_remarks(line: &str) -> &str {
+    let start = line.trim_start().trim_start_matches('"');
+    if (start.starts_with(['#', '%']) && !is_failed_cell(start)) || start.starts_with("//") {
+        return "";
+    }
+    let data = line.split_once(" #").or(line.split_once("\t#")).map_or(line, |(data, _)| data);
+    match data.split_once('{') {
+        Some((edge, rest)) if rest.trim_end().ends_with('}') && !edge.trim().is_empty() => edge,
+        _ => data,
+    }
+}
+
+/// A spreadsheet writes `#N/A` or `#REF!` for an id that it could not work out. Skipping that would lose an edge.
+fn is_failed_cell(line: &str) -> bool {
+    const FAILURES: [&str; 9] =
+        ["#N/A", "#REF!", "#VALUE!", "#DIV/0!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#ERROR!"];
+    FAILURES.iter().any(|failure| line.starts_with(failure))
 }
 
 /// Without the empty fields that spreadsheets leave at the end of a line.
@@ -126,7 +152,7 @@ fn named_columns(header: &[&str]) -> Option<[usize; 2]> {
     let find = |names: &[&str]| {
         header.iter().position(|name| {
             let letters = name.to_lowercase().replace(|letter: char| !letter.is_alphanumeric(), "");
-            names.contains(&letters.trim_end_matches("id"))
+            names.contains(&letters.trim_end_matches("id").trim_end_matches("node"))
         })
     };
     Some([find(&SOURCE_NAMES)?, find(&DESTINATION_NAMES)?])
@@ -142,6 +168,10 @@ fn id(field: &str) -> Option<i64> {
         let is_sure = exponent.parse::<i32>().map_or(decimals != 3, |exponent| exponent <= decimals as i32);
         (is_sure && number.fract() == 0.0 && number.abs() < EXACT_FLOATS).then_some(number as i64)
     })
+}
+
+fn wrong_width(line: &str, columns: usize) -> String {
+    format!("{} has {columns} column{}, not 2", excerpt(line), if columns == 1 { "" } else { "s" })
 }
 
 fn excerpt(text: &str) -> String {

@@ -1,9 +1,8 @@
 //! Chooses the part of each node.
 
 use metis::option::{NCuts, Seed, UFactor};
-use parking_lot::Mutex;
 
-use super::{Method, PartitionOptions, balance, grouped::Grouped};
+use super::{Method, PartitionOptions, balance, grouped::Grouped, isolate::isolated};
 use crate::{Error, input::Numbered};
 
 /// METIS takes its best of several tries, as many as fit in about the time of one on this many links.
@@ -76,31 +75,10 @@ fn metis(links: &Links, parts: usize, seed: u64, owner: &mut [i32]) -> Result<()
         .set_option(UFactor(balance::SLACK_PER_THOUSAND as i32))
         .set_option(NCuts(tries as i32))
         .set_option(Seed((seed % i32::MAX as u64) as i32));
-    alone(|| graph.part_kway(owner)).map(drop).map_err(|error| {
+    isolated(|| graph.part_kway(owner)).map(drop).map_err(|error| {
         Error::input(
             format!("METIS failed: {error}"),
             "use a machine with more memory, or the method \"random\"",
         )
     })
-}
-
-/// METIS draws from the C library's one generator. It also takes over two signals, and puts their
-/// handlers back without their flags.
-fn alone<T>(call: impl FnOnce() -> T) -> T {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock();
-    let saved = [libc::SIGABRT, libc::SIGTERM].map(|signal| {
-        // SAFETY: zeroes are a valid `sigaction`, and with no new action the call only fills it in.
-        unsafe {
-            let mut action = std::mem::zeroed();
-            libc::sigaction(signal, std::ptr::null(), &mut action);
-            (signal, action)
-        }
-    });
-    let outcome = call();
-    for (signal, action) in saved {
-        // SAFETY: it is the action that the process had for this signal a moment ago.
-        unsafe { libc::sigaction(signal, &action, std::ptr::null_mut()) };
-    }
-    outcome
 }

@@ -3,6 +3,7 @@
 mod assign;
 mod balance;
 mod grouped;
+mod isolate;
 mod layout;
 
 use std::{fmt, ops::ControlFlow, path::Path, str::FromStr};

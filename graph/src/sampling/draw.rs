@@ -55,15 +55,18 @@ impl Drawn {
         }
     }
 
-    /// In the order in which they travel.
-    pub(crate) fn arrays(&mut self) -> Vec<&mut [u8]> {
-        let mut arrays = vec![
-            bytemuck::cast_slice_mut(&mut self.counts),
-            bytemuck::cast_slice_mut(&mut self.sources),
-            bytemuck::cast_slice_mut(&mut self.edge_ids),
-        ];
-        arrays.extend(self.edge_data.iter_mut().map(Vec::as_mut_slice));
+    /// All that it holds of those edges, in the order in which that travels after the counts.
+    pub(crate) fn arrays(&mut self, edges: Range<usize>) -> Vec<&mut [u8]> {
+        let total = self.sources.len().max(1);
+        let fixed =
+            [bytemuck::cast_slice_mut(&mut self.sources), bytemuck::cast_slice_mut(&mut self.edge_ids)];
+        let arrays = fixed.into_iter().chain(self.edge_data.iter_mut().map(Vec::as_mut_slice));
         arrays
+            .map(|array| {
+                let row_bytes = array.len() / total;
+                &mut array[edges.start * row_bytes..edges.end * row_bytes]
+            })
+            .collect()
     }
 }
 
@@ -71,13 +74,8 @@ impl Draw {
     /// `places` are those of the nodes in the whole request, of which this part has a share.
     pub(crate) fn within(self, files: &PartFiles, positions: &[u32], places: &[u32]) -> Result<Drawn, Error> {
         // Each step is a short loop of its own, so that its misses in the cache overlap.
-        let spans = files.in_edges(files.rows(positions)?.into_iter(), files.size.edges)?;
-        let total: usize = spans.iter().map(|span| self.count(span.len())).sum();
-        if total > MAX_EDGES {
-            let cause =
-                format!("one hop would draw {total} edges from one part, and the limit is {MAX_EDGES}");
-            return Err(Error::input(cause, "ask for fewer nodes at once, or for a smaller fanout"));
-        }
+        let spans = own_in_edges(files, positions)?;
+        let total = within_limit(spans.iter().map(|span| self.count(span.len())).sum())?;
         let counts = spans.iter().map(|span| self.count(span.len()) as u32).collect();
         let mut edges = Vec::with_capacity(total);
         for (span, &place) in spans.into_iter().zip(places) {
@@ -96,6 +94,19 @@ impl Draw {
             }
         }
         Ok(drawn)
+    }
+
+    /// How many edges it draws for all of these nodes, or why it cannot.
+    pub(crate) fn total<'a>(
+        self,
+        files: &PartFiles,
+        pieces: impl Iterator<Item = &'a [u32]>,
+    ) -> Result<usize, Error> {
+        let mut total = 0;
+        for positions in pieces {
+            total += own_in_edges(files, positions)?.iter().map(|span| self.count(span.len())).sum::<usize>();
+        }
+        within_limit(total)
     }
 
     fn count(self, degree: usize) -> usize {
@@ -126,4 +137,16 @@ impl Draw {
             }
         }
     }
+}
+
+fn own_in_edges(files: &PartFiles, positions: &[u32]) -> Result<Vec<Range<usize>>, Error> {
+    files.in_edges(files.rows(positions)?.into_iter(), files.size.edges)
+}
+
+fn within_limit(edges: usize) -> Result<usize, Error> {
+    if edges > MAX_EDGES {
+        let cause = format!("one hop would draw {edges} edges from one part, and the limit is {MAX_EDGES}");
+        return Err(Error::input(cause, "ask for fewer nodes at once, or for a smaller fanout"));
+    }
+    Ok(edges)
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use parking_lot::Mutex;
 use whimbrel_protocol::{Error as LinkError, Link};
 
-use super::wire::{PIECE_BYTES, Refusal, Request, to_blob};
+use super::wire::{PIECE_BYTES, PIECE_NODES, Refusal, Request, to_blob};
 use crate::{
     Array, Book, Error,
     folder::{Column, Folder, Manifest, PartFiles},
@@ -74,10 +74,19 @@ impl Query for ShareDraw<'_> {
             Ok(edges) => Drawn::zeroed(self.draw, positions.len(), edges, self.edge_data),
             Err(error) => return Ok(Err(error)),
         };
-        for array in drawn.arrays() {
-            link.reader.read_raw(array).await?;
+        let mut counted = 0;
+        for first in (0..positions.len()).step_by(PIECE_NODES) {
+            let counts = &mut drawn.counts[first..positions.len().min(first + PIECE_NODES)];
+            link.reader.read_raw(bytemuck::cast_slice_mut(counts)).await?;
+            let end = counted + counts.iter().map(|&count| count as usize).sum::<usize>();
+            if end > drawn.sources.len() {
+                return Err(unfit());
+            }
+            for array in drawn.arrays(counted..end) {
+                link.reader.read_raw(array).await?;
+            }
+            counted = end;
         }
-        let counted: usize = drawn.counts.iter().map(|&count| count as usize).sum();
         if counted == drawn.sources.len() { Ok(Ok(drawn)) } else { Err(unfit()) }
     }
 }

@@ -1,6 +1,6 @@
 //! The service in each worker: it maps the parts that it is told to, and answers their readers.
 
-use std::{collections::VecDeque, future::pending, path::PathBuf, sync::Arc, thread};
+use std::{collections::VecDeque, future::pending, io, path::PathBuf, sync::Arc, thread};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
@@ -11,12 +11,13 @@ use whimbrel_protocol::{Error as LinkError, Link, WorkerId, Writer};
 use whimbrel_worker::Registry;
 
 use super::wire::{
-    CLIENT_PATIENCE, PIECE_BYTES, PartId, Presence, Purpose, Refusal, Request, SERVICE, from_blob, pulse,
+    CLIENT_PATIENCE, PIECE_BYTES, PIECE_NODES, PartId, Presence, Purpose, Refusal, Request, SERVICE,
+    from_blob, pulse,
 };
 use crate::{
     Book, Error,
     folder::{Folder, Manifest, PartFiles},
-    sampling::copy_rows,
+    sampling::{Draw, copy_rows},
 };
 
 /// So many closed graphs are remembered, so that a late reader is told at once.
@@ -152,7 +153,7 @@ async fn read_on_a_thread(mut link: Link, held: Arc<Held>) -> Result<(), LinkErr
 }
 
 async fn answer_requests(link: &mut Link, held: &Held) -> Result<(), LinkError> {
-    let (files, writer, mut piece) = (&held.files, &mut link.writer, Vec::new());
+    let (files, writer) = (&held.files, &mut link.writer);
     loop {
         match link.reader.recv().await? {
             Request::Book => {
@@ -165,25 +166,57 @@ async fn answer_requests(link: &mut Link, held: &Held) -> Result<(), LinkError> 
                 }
             }
             Request::Draw { draw, positions, places } => {
-                let drawn = draw.within(files, &from_blob(&positions), &from_blob(&places));
-                if let Some(mut drawn) = announce(writer, drawn, |drawn| drawn.sources.len()).await? {
-                    for array in drawn.arrays() {
-                        writer.write_raw(array).await?;
-                    }
-                }
+                send_edges(writer, files, draw, &from_blob(&positions), &from_blob(&places)).await?;
             }
             Request::Rows { table, positions } => {
-                let unknown = || LinkError::Malformed("a request names node data that does not exist".into());
-                let (data, row_bytes) = files.node_data.get(table).ok_or_else(unknown)?;
-                let rows = announce(writer, files.rows(&from_blob(&positions)), Vec::len).await?;
-                for rows in rows.unwrap_or_default().chunks(PIECE_BYTES.div_ceil(*row_bytes)) {
-                    piece.resize(rows.len() * row_bytes, 0);
-                    copy_rows(data.bytes(), &mut piece, *row_bytes, rows.iter().copied().zip(0..));
-                    writer.write_raw(&piece).await?;
-                }
+                send_rows(writer, files, table, &from_blob(&positions)).await?;
             }
         }
     }
+}
+
+async fn send_edges(
+    writer: &mut Writer,
+    files: &PartFiles,
+    draw: Draw,
+    positions: &[u32],
+    places: &[u32],
+) -> Result<(), LinkError> {
+    if places.len() != positions.len() {
+        return Err(LinkError::Malformed("a request lacks the places of its nodes".into()));
+    }
+    let pieces = positions.chunks(PIECE_NODES);
+    if announce(writer, draw.total(files, pieces.clone()), |&edges| edges).await?.is_some() {
+        for (positions, places) in pieces.zip(places.chunks(PIECE_NODES)) {
+            let mut drawn = draw.within(files, positions, places).map_err(io::Error::other)?;
+            writer.write_raw(bytemuck::cast_slice(&drawn.counts)).await?;
+            for array in drawn.arrays(0..drawn.sources.len()) {
+                writer.write_raw(array).await?;
+            }
+        }
+    }
+    Ok(())
+}
+
+async fn send_rows(
+    writer: &mut Writer,
+    files: &PartFiles,
+    table: usize,
+    positions: &[u32],
+) -> Result<(), LinkError> {
+    let unknown = || LinkError::Malformed("a request names node data that does not exist".into());
+    let (data, row_bytes) = files.node_data.get(table).ok_or_else(unknown)?;
+    let (pieces, mut piece) = (positions.chunks(PIECE_BYTES.div_ceil(*row_bytes)), Vec::new());
+    let checked = positions.chunks(PIECE_NODES).try_for_each(|positions| files.rows(positions).map(drop));
+    if announce(writer, checked, |()| positions.len()).await?.is_some() {
+        for positions in pieces {
+            let rows = files.rows(positions).map_err(io::Error::other)?;
+            piece.resize(rows.len() * row_bytes, 0);
+            copy_rows(data.bytes(), &mut piece, *row_bytes, rows.iter().copied().zip(0..));
+            writer.write_raw(&piece).await?;
+        }
+    }
+    Ok(())
 }
 
 async fn announce<T>(

@@ -10,7 +10,9 @@ use crate::{Error, sampling::Draw};
 
 pub(super) const SERVICE: &str = "graph";
 /// Rows travel in pieces of about this size, so that a server's buffers stay small.
-pub(super) const PIECE_BYTES: usize = 128 << 10;
+pub(super) const PIECE_BYTES: usize = 64 << 10;
+/// For the same reason, edges are drawn and sent for this many nodes at a time.
+pub(super) const PIECE_NODES: usize = 1024;
 /// How long a server may be silent before its part counts as lost.
 pub(super) const SERVER_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a client may be silent before what it holds is freed.
