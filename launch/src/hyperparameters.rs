@@ -9,7 +9,7 @@ use serde_json::value::RawValue;
 use crate::Error;
 
 /// The arguments, in the order of the file. A string loses its quotes, and any other value stays as
-/// it was written, so that no number is rounded.
+/// it was written, on one line, so that no number is rounded.
 pub fn read_hyperparameters(path: &Path) -> Result<Vec<String>, Error> {
     let refuse = |cause: &dyn fmt::Display| {
         let hint = r#"give a file with one JSON object, such as {"epochs": 3, "optimiser": "sgd"}"#;
@@ -44,7 +44,8 @@ impl<'de> de::Visitor<'de> for Arguments {
                 _ if self.0.iter().step_by(2).any(|earlier| *earlier == flag) => "is given twice",
                 "null" => "is null; give it a value or leave it out",
                 text => {
-                    self.0.extend([flag, serde_json::from_str(text).unwrap_or_else(|_| text.into())]);
+                    let on_one_line = |_| text.lines().map(str::trim).collect();
+                    self.0.extend([flag, serde_json::from_str(text).unwrap_or_else(on_one_line)]);
                     continue;
                 }
             };
@@ -73,10 +74,10 @@ mod tests {
 
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
-        let text = "\u{feff}{\r\n \"name\": \"Zoë\"\r\n}\r\n";
+        let text = "\u{feff}{\r\n \"name\": \"Zoë\",\r\n \"sizes\": [\r\n  1,\r\n  2\r\n ]\r\n}\r\n";
         let utf16: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-        assert_eq!(read(text.as_bytes()).unwrap(), ["--name", "Zoë"]);
-        assert_eq!(read(&utf16).unwrap(), ["--name", "Zoë"]);
+        assert_eq!(read(text.as_bytes()).unwrap(), ["--name", "Zoë", "--sizes", "[1,2]"]);
+        assert_eq!(read(&utf16).unwrap(), ["--name", "Zoë", "--sizes", "[1,2]"]);
     }
 
     #[test]

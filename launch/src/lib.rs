@@ -6,6 +6,7 @@
 mod error;
 mod hosts;
 mod hyperparameters;
+mod interpreter;
 mod linux;
 mod modes;
 mod preflight;
@@ -13,6 +14,7 @@ mod processes;
 mod rank;
 mod request;
 pub mod source;
+mod watch;
 mod worker;
 
 pub use self::{

@@ -6,7 +6,10 @@ use std::{
     process::{Command, Output, Stdio},
 };
 
-use crate::{Error, Launch};
+use crate::{
+    Error, Launch,
+    interpreter::{Entry, entry, python},
+};
 
 /// Prints those of the modules that it finds. It imports none of them, which would take seconds.
 const FIND_MODULES: &str = "\
@@ -15,13 +18,6 @@ sys.path.insert(0, sys.argv[1])
 print(*[name for name in sys.argv[2:] if importlib.util.find_spec(name)])";
 
 const LISTED_FILES: usize = 8;
-
-/// What an interpreter is told to run.
-#[derive(Debug, PartialEq)]
-enum Entry<'a> {
-    Script(&'a str),
-    Module(&'a str),
-}
 
 pub(crate) struct Preflight<'a> {
     pub(crate) launch: &'a Launch,
@@ -105,65 +101,5 @@ impl Preflight<'_> {
         }
         let hint = format!("give its path from the top of the source, which holds: {}", names.join(", "));
         Error::refused(format!("the entry point {entry} is not in the source"), hint)
-    }
-}
-
-fn file_name(program: &str) -> &str {
-    program.rsplit('/').next().unwrap_or(program)
-}
-
-/// The command's program, if that is a Python.
-pub(crate) fn python(command: &[String]) -> Option<&str> {
-    let version = file_name(command.first()?).strip_prefix("python")?.trim_end_matches('t');
-    version.chars().all(|c| c.is_ascii_digit() || c == '.').then(|| command[0].as_str())
-}
-
-fn entry(command: &[String]) -> Option<Entry<'_>> {
-    let mut words = command.iter().map(String::as_str);
-    if matches!(file_name(words.next()?), "sh" | "bash") {
-        // A shell looks on the PATH for a script too, but only one that is meant for that has no suffix.
-        return words
-            .next()
-            .filter(|word| !word.starts_with(['-', '+']) && word.contains('.'))
-            .map(Entry::Script);
-    }
-    python(command)?;
-    loop {
-        let word = words.next()?;
-        let Some(flags) = word.strip_prefix('-') else { return Some(Entry::Script(word)) };
-        if flags.is_empty() || flags.starts_with('-') {
-            return None;
-        }
-        // These take a value: the rest of their word, or else the next one.
-        let Some(at) = flags.find(['c', 'm', 'W', 'X']) else { continue };
-        let value = Some(&flags[at + 1..]).filter(|rest| !rest.is_empty()).or_else(|| words.next())?;
-        match &flags[at..=at] {
-            "c" => return None,
-            "m" => return Some(Entry::Module(value)),
-            _ => {}
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_entry_point_is_found_behind_an_interpreters_options() {
-        for (line, expected) in [
-            ("python train.py -m x", Some(Entry::Script("train.py"))),
-            ("/v/bin/python3.11 -u -W error -Xdev a.py", Some(Entry::Script("a.py"))),
-            ("python -um pkg.train", Some(Entry::Module("pkg.train"))),
-            ("python -mpkg a.py", Some(Entry::Module("pkg"))),
-            ("bash run.sh", Some(Entry::Script("run.sh"))),
-            ("python -c pass a.py", None),
-            ("python - a.py", None),
-            ("sh -c a.sh", None),
-            ("python-config a.py", None),
-        ] {
-            let command: Vec<_> = line.split(' ').map(String::from).collect();
-            assert_eq!(entry(&command), expected, "{line}");
-        }
     }
 }

@@ -5,7 +5,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use crate::{Error, Process, Program, Worker};
+use crate::{Error, Mode, Process, Program, Worker, watch::Watch};
 
 /// How often a rank that waits for one thing looks at the others.
 pub(crate) const TICK: Duration = Duration::from_millis(20);
@@ -13,10 +13,20 @@ pub(crate) const TICK: Duration = Duration::from_millis(20);
 /// A helper often fails because a command has, whose own end says more and names the right rank.
 const HELPER_FAILURE_DELAY: Duration = Duration::from_secs(1);
 
+/// How long a program that has failed may take to exit. It may be waiting for ranks that wait for it.
+const EXIT_PATIENCE: Duration = Duration::from_secs(3);
+
+struct Command {
+    name: String,
+    process: Box<dyn Process>,
+    watch: Option<Watch>,
+    failed_at: Option<Instant>,
+}
+
 /// Dropping it ends those that still run.
 pub(crate) struct Processes<'a> {
     pub(crate) worker: &'a dyn Worker,
-    command: Option<(String, Box<dyn Process>)>,
+    command: Option<Command>,
     helpers: Vec<(&'static str, Box<dyn Process>)>,
     helper_failure: Option<(Instant, Error)>,
 }
@@ -26,8 +36,10 @@ impl<'a> Processes<'a> {
         Self { worker, command: None, helpers: Vec::new(), helper_failure: None }
     }
 
-    pub(crate) fn start_command(&mut self, program: Program) -> Result<(), Error> {
-        self.command = Some((program.command[0].clone(), self.worker.start(program)?));
+    pub(crate) fn start_command(&mut self, mut program: Program, mode: Mode) -> Result<(), Error> {
+        let watch = if mode == Mode::Plain { None } else { Watch::over(&mut program)? };
+        let (name, process) = (program.command[0].clone(), self.worker.start(program)?);
+        self.command = Some(Command { name, process, watch, failed_at: None });
         Ok(())
     }
 
@@ -81,12 +93,10 @@ impl<'a> Processes<'a> {
     }
 
     fn look(&mut self, patience: Duration) -> Result<(), Error> {
-        if let Some((name, process)) = &mut self.command {
-            match process.wait(patience)? {
-                Some(status) if status.success() => self.command = None,
-                Some(status) => return Err(Error::exited(name, status)),
-                None => {}
-            }
+        if let Some(command) = &mut self.command
+            && command.has_succeeded(patience, self.worker)?
+        {
+            self.command = None;
         }
         if self.worker.stop_requested() {
             return Err(Error::Stopped);
@@ -100,5 +110,24 @@ impl<'a> Processes<'a> {
         }
         let due = self.helper_failure.take_if(|(since, _)| since.elapsed() >= HELPER_FAILURE_DELAY);
         due.map_or(Ok(()), |(_, failure)| Err(failure))
+    }
+}
+
+impl Command {
+    /// False if it still runs after that long.
+    fn has_succeeded(&mut self, patience: Duration, worker: &dyn Worker) -> Result<bool, Error> {
+        let status = self.process.wait(patience)?;
+        if status.is_some_and(|status| status.success()) {
+            return Ok(true);
+        }
+        let Some(code) = self.watch.as_ref().and_then(Watch::failure) else {
+            return status.map_or(Ok(false), |status| Err(Error::exited(&self.name, status)));
+        };
+        let failure = Error::Exited { what: format!("{} exited", self.name), code };
+        let since = self.failed_at.get_or_insert_with(|| {
+            worker.failing(&failure);
+            Instant::now()
+        });
+        if status.is_some() || since.elapsed() >= EXIT_PATIENCE { Err(failure) } else { Ok(false) }
     }
 }

@@ -140,7 +140,7 @@ impl Member<'_> {
 
     /// Runs the user's command until it has ended well.
     pub(crate) fn run_command(&mut self) -> Result<(), Error> {
-        self.processes.start_command(self.program(self.launch.command.clone()))?;
+        self.processes.start_command(self.program(self.launch.command.clone()), self.launch.mode)?;
         self.processes.wait_for_command()
     }
 

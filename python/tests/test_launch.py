@@ -86,6 +86,29 @@ def test_a_failed_rank_stops_the_rest_and_gives_its_code(tmp_path, slots, end, c
     assert "error: rank 1 of 3: " in result.stderr and cause in result.stderr
 
 
+SELF = """\
+import os, sys
+if (child := os.fork()) == 0:
+    sys.exit(9)
+os.wait()
+print(sys.argv, sys.path[0], sys.flags, sorted(globals()), __name__, __package__, globals().get("__file__"))
+print(vars(sys.modules["__main__"]) is globals(), [name for name in os.environ if "WATCH" in name])
+raise KeyError("the cause")
+"""
+
+
+@pytest.mark.parametrize(
+    "entry", [["-B", "in/own.py"], ["-I", "in/own.py"], ["-Bm", "in.own"], ["-c", SELF]], ids=lambda e: e[0]
+)
+def test_a_watched_python_runs_as_it_would_alone(local, entry):
+    local.write("in/own.py", SELF)
+    command = [sys.executable, *entry, "-c", "a b"]
+    alone = subprocess.run(command, cwd=local.folder, capture_output=True, text=True)
+    result = local.launch("--mode", "mpi", "--", *command, code=1)
+    assert result.ranks[0] == alone.stdout.splitlines() != []
+    assert by_rank(result.stderr)[0] == alone.stderr.splitlines()
+
+
 def test_a_retry_starts_all_ranks_again(local):
     script = """
         echo try of $WHIMBREL_SIZE; echo >> tries$WHIMBREL_RANK

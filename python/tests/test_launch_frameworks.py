@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from launching import EXAMPLES, LISTENERS, by_rank, installed, site
+from launching import EXAMPLES, LISTENERS, PATIENCE_S, by_rank, finish, installed, site
 
 large = pytest.mark.large
 ONE_HOST, HOSTS = pytest.param((), id="local"), pytest.param((2, 1), id="hosts")
@@ -86,24 +86,64 @@ def test_an_mpi_rank_that_aborts_or_dies_ends_the_launch_with_its_code(
     assert f"error: rank {rank} of 3: " in result.stderr
 
 
+MPI4PY = "from mpi4py import MPI; wait = MPI.COMM_WORLD.barrier"
+JAX = """
+import jax
+from jax.experimental.multihost_utils import process_allgather
+jax.distributed.initialize()
+wait = lambda: process_allgather(0)
+"""
+TORCH = "import torch.distributed as group; group.init_process_group('gloo'); wait = group.barrier"
+HOROVOD = "import horovod.torch as hvd; hvd.init(); wait = hvd.barrier"
+MXNET = """
+import mxnet as mx
+store, one = mx.kv.create("dist_sync"), mx.nd.ones(1)
+store.init(0, one)
+wait = lambda: (store.push(0, one), store.pull(0, one), one.wait_to_read())
+"""
+
+
+@pytest.mark.parametrize(
+    ("mode", "environment", "join"),
+    [
+        pytest.param("mpi", None, MPI4PY, id="mpich"),
+        pytest.param("jax", None, JAX, id="jax", marks=large),
+        pytest.param("openmpi", "openmpi4", MPI4PY, id="openmpi4", marks=large),
+        pytest.param("openmpi", "openmpi5", MPI4PY, id="openmpi5", marks=large),
+        pytest.param("torch", "torch", TORCH, id="torch", marks=large),
+        pytest.param("mpi", "horovod", HOROVOD, id="horovod", marks=large),
+        pytest.param("parameter-server", "mxnet", MXNET, id="mxnet", marks=large),
+    ],
+)
+def test_a_rank_whose_framework_holds_up_its_exit_still_fails_the_launch(tmp_path, mode, environment, join):
+    program = f"{join}\nwait()\nimport os, sys\nif os.environ['WHIMBREL_RANK'] == '1': sys.exit(7)\nwait()"
+    with site(tmp_path) as made:
+        result = made.launch("-n", 2, "--mode", mode, "--", python(environment), "-c", program, code=7)
+    assert "error: rank 1 of 2: " in result.stderr
+
+
 LEAVE, JOIN = "if os.environ['WHIMBREL_RANK'] == '1': os._exit(0)", "from mpi4py import MPI"
 
 
-def leave_early(tmp_path, mode, environment, *steps):
+def leave_early(made, mode, environment, *steps):
     program = "\n".join(["import os", *steps, "MPI.COMM_WORLD.barrier()"])
+    return made.start("-n", 2, "--mode", mode, "--", python(environment), "-c", program)
+
+
+@pytest.mark.parametrize(("steps", "call"), [((LEAVE, JOIN), "MPI_Init"), ((JOIN, LEAVE), "MPI_Finalize")])
+def test_an_mpich_rank_that_leaves_early_fails_the_launch(tmp_path, steps, call):
     with site(tmp_path) as made:
-        return made.launch("-n", 2, "--mode", mode, "--", python(environment), "-c", program, code=1).stderr
+        result = finish(leave_early(made, "mpi", None, *steps), 1)
+    assert f"rank 1 of 2: the command exited without calling {call}" in result.stderr
 
 
-def test_an_mpich_rank_that_never_initialises_fails_the_launch(tmp_path):
-    stderr = leave_early(tmp_path, "mpi", None, LEAVE, JOIN)
-    assert "rank 1 of 2: the command exited without calling MPI_Init" in stderr
-
-
-@pytest.mark.parametrize(("mode", "environment"), MPIS)
-def test_an_mpi_rank_that_never_finalises_fails_the_launch(tmp_path, mode, environment):
-    cause = "rank 1 of 2: the command exited without calling MPI_Finalize" if mode == "mpi" else "mpirun: "
-    assert cause in leave_early(tmp_path, mode, environment, JOIN, LEAVE)
+@pytest.mark.parametrize(("mode", "environment"), MPIS[1:])
+def test_an_open_mpi_rank_that_never_finalises_fails_the_launch(tmp_path, mode, environment):
+    with site(tmp_path) as made:
+        launch = leave_early(made, mode, environment, JOIN, LEAVE)
+        _, stderr = launch.communicate(timeout=PATIENCE_S)
+    # Open MPI aborts the other ranks, with a code of its own.
+    assert launch.returncode > 0 and "error: rank 0 of 2: " in stderr
 
 
 def test_ranks_that_never_speak_pmi_are_warned_about(tmp_path):

@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import shutil
 import stat
 import subprocess
@@ -56,12 +57,17 @@ def test_an_archive_is_unpacked(local, kind):
     assert len(check_shipped(local, archive, "./train.sh")) == 1
 
 
+def test_an_archive_that_a_browser_has_unzipped_keeps_its_name_and_works(local):
+    shutil.move(shutil.make_archive(local.folder / "a", "tar", write_code(local)), local.folder / "a.tar.gz")
+    check_shipped(local, "a.tar.gz", "./train.sh")
+
+
 def test_a_bad_source_is_named(local):
     code = write_code(local)
     shutil.make_archive(local.folder / "wrapped", "gztar", local.folder, "code")
     whole = (local.folder / "wrapped.tar.gz").read_bytes()
     (local.folder / "cut.tgz").write_bytes(whole[:-6])
-    (local.folder / "text.zip").write_text("no zip")
+    os.truncate(shutil.make_archive(local.folder / "cut", "zip", code), 100)
     local.write("linked/train.sh", "").with_name("up").symlink_to("../code")
     with (code / "huge").open("wb") as huge:
         huge.truncate(513 << 20)
@@ -75,7 +81,7 @@ def test_a_bad_source_is_named(local):
             "which holds: code",
         ),
         ("cut.tgz", "--source cut.tgz: "),
-        ("text.zip", "--source text.zip: invalid Zip"),
+        ("cut.zip", "--source cut.zip: invalid Zip"),
         ("linked", "up leads outside its folder"),
         ("code", "more than 512 MiB"),
     ]:

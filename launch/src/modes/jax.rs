@@ -1,8 +1,6 @@
 //! JAX. It reads a process's rank only from the variables of a launcher that it knows, so it is given
 //! those of Open MPI.
 
-use std::net::IpAddr;
-
 use crate::{Error, rank::Member};
 
 pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
@@ -10,7 +8,7 @@ pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     let (place, coordinator) = (member.place, member.coordinator);
     member.set("JAX_COORDINATOR_ADDRESS", coordinator);
     member.set("JAX_COORDINATOR_BIND_ADDRESS", coordinator);
-    let scheme = if let IpAddr::V4(_) = coordinator.ip() { "tcp" } else { "tcp6" };
+    let scheme = if coordinator.is_ipv4() { "tcp" } else { "tcp6" };
     member.set("OMPI_MCA_orte_hnp_uri", format!("0.0;{scheme}://{coordinator}"));
     member.set("OMPI_COMM_WORLD_SIZE", place.size);
     member.set("OMPI_COMM_WORLD_RANK", place.rank);

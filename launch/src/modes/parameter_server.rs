@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Error, preflight, rank::Member};
+use crate::{Error, interpreter, rank::Member};
 
 /// MXNet's scheduler and servers end by themselves, a moment after its workers.
 const HELPER_GRACE: Duration = Duration::from_secs(2);
@@ -10,7 +10,7 @@ const HELPER_GRACE: Duration = Duration::from_secs(2);
 pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     let launch = member.launch;
     let role_command = launch.role_command.clone().unwrap_or_else(|| {
-        let python = preflight::python(&launch.command).unwrap_or("python");
+        let python = interpreter::python(&launch.command).unwrap_or("python");
         [python, "-c", "import mxnet"].map(String::from).into()
     });
     member.preflight().command(&role_command)?;

@@ -65,7 +65,7 @@ pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     let (own, theirs) = UnixStream::pair()?;
     let mut program = member.program(member.launch.command.clone());
     program.descriptor = Some(("PMI_FD", theirs.into()));
-    member.processes.start_command(program)?;
+    member.processes.start_command(program, member.launch.mode)?;
     let mut server = Server::new(format!("whimbrel_{}", place.token), &member.hosts.of_rank);
     serve(member, &mut server, &own)?;
     member.processes.wait_for_command()?;

@@ -1,6 +1,6 @@
 //! PyTorch's `env://` rendezvous.
 
-use crate::{Error, preflight, rank::Member};
+use crate::{Error, interpreter, rank::Member};
 
 const USE_AGENT_STORE: &str = "TORCHELASTIC_USE_AGENT_STORE";
 
@@ -32,7 +32,7 @@ pub(super) fn run(member: &mut Member<'_>) -> Result<(), Error> {
     member.barrier()?;
 
     let wanted = member.launch.environment.get(USE_AGENT_STORE).is_none_or(|value| value == "True");
-    if let Some(python) = preflight::python(&member.launch.command).filter(|_| wanted) {
+    if let Some(python) = interpreter::python(&member.launch.command).filter(|_| wanted) {
         member.set(USE_AGENT_STORE, "True");
         member.set("TORCHELASTIC_RESTART_COUNT", 0);
         if place.rank == 0 {

@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufReader, Read},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
@@ -14,24 +14,27 @@ use super::{MAX_BYTES, check_size, inside, outside};
 /// What a tar spends on an entry besides its content. Counting it bounds the number of entries too.
 pub(super) const HEADER_BYTES: u64 = 512;
 
+const TAR_MAGIC_AT: usize = 257;
+
 pub(super) fn is_archive(name: &str) -> bool {
     [".tar", ".tar.gz", ".tgz", ".zip"].iter().any(|ending| name.to_ascii_lowercase().ends_with(ending))
 }
 
-/// The ending of `name` tells its format.
-pub(super) fn extract(name: &str, file: File, folder: &Path) -> io::Result<()> {
-    let (name, file) = (name.to_ascii_lowercase(), BufReader::new(file));
-    if name.ends_with(".tar.gz") || name.ends_with(".tgz") {
-        let mut tar = MultiGzDecoder::new(file).take(2 * MAX_BYTES);
-        extract_tar(&mut tar, folder)?;
-        // The checksum comes after the tar's end.
-        io::copy(&mut tar, &mut io::sink()).map(drop)
-    } else if name.ends_with(".tar") {
-        extract_tar(file, folder)
-    } else if name.ends_with(".zip") {
-        extract_zip(file, folder)
-    } else {
-        Err(io::Error::other("it is neither a folder nor an archive of a known kind"))
+/// Its first bytes tell its format, since a browser may unzip a download and leave it its name.
+pub(super) fn extract(file: File, folder: &Path) -> io::Result<()> {
+    let mut file = BufReader::new(file);
+    match file.fill_buf()? {
+        [0x1f, 0x8b, ..] => {
+            let mut tar = MultiGzDecoder::new(file).take(2 * MAX_BYTES);
+            extract_tar(&mut tar, folder)?;
+            // The checksum comes after the tar's end.
+            io::copy(&mut tar, &mut io::sink()).map(drop)
+        }
+        start if start.get(TAR_MAGIC_AT..).is_some_and(|rest| rest.starts_with(b"ustar")) => {
+            extract_tar(file, folder)
+        }
+        [b'P', b'K', ..] => extract_zip(file, folder),
+        _ => Err(io::Error::other("it is neither a folder nor an archive of a known kind")),
     }
 }
 

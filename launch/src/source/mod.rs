@@ -27,7 +27,7 @@ pub async fn pack(source: &str) -> Result<Vec<u8>, Error> {
             Some(("s3", location)) => s3::fetch(location, scratch.path()).await?,
             Some((scheme, _)) => return Err(io::Error::other(format!("{scheme}:// is not supported"))),
             None if Path::new(source).is_dir() => return pack_folder(Path::new(source)),
-            None => archive::extract(source, File::open(source)?, scratch.path())?,
+            None => archive::extract(File::open(source)?, scratch.path())?,
         }
         pack_folder(scratch.path())
     };

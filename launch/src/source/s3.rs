@@ -34,7 +34,7 @@ pub(super) async fn fetch(location: &str, folder: &Path) -> io::Result<()> {
         let mut file = tempfile::tempfile()?;
         download(&store, &key, &mut file).await?;
         file.rewind()?;
-        return archive::extract(location, file, folder);
+        return archive::extract(file, folder);
     }
     let (mut listing, mut keys, mut total_bytes) = (store.list(Some(&key)), Vec::new(), 0);
     while let Some(object) = listing.try_next().await? {
