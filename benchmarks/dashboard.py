@@ -23,12 +23,21 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode
 
-from playwright.sync_api import Page, sync_playwright
+from playwright.sync_api import Browser, Page, sync_playwright
 
 from whimbrel import Client
 
 PROGRAM = str(Path(sys.executable).with_name("whimbrel"))
 PATHS = ["overview", "stream", "errors", "graph", "tasks", "tasks?state=erred", "tasks?search=absent"]
+LONGEST_FREEZE = """() => {
+    let last = performance.now();
+    window.freeze = 0;
+    const frame = (now) => {
+        [freeze, last] = [Math.max(freeze, now - last), now];
+        requestAnimationFrame(frame);
+    };
+    requestAnimationFrame(frame);
+}"""
 
 
 def inc(n: int) -> int:
@@ -67,9 +76,19 @@ def cpu_seconds(pid: int) -> float:
     return int((thread / "schedstat").read_text().split()[0]) / 1e9
 
 
+def browser_seconds(browser: Browser | None) -> float:
+    """The CPU time of all of its processes."""
+    assert browser is not None
+    session = browser.new_browser_cdp_session()
+    processes = session.send("SystemInfo.getProcessInfo")["processInfo"]
+    session.detach()
+    return float(sum(process["cpuTime"] for process in processes))
+
+
 def throughput(client: Client, page: Page, pid: int, tasks: int, rounds: int) -> None:
     rates: dict[bool, list[float]] = {False: [], True: []}
     shares: dict[bool, list[float]] = {False: [], True: []}
+    browser_shares: dict[bool, list[float]] = {False: [], True: []}
     client.gather(client.map(inc, range(tasks), pure=False))
     for number in range(2 * rounds):
         # Closed, open, open, closed: neither is always first.
@@ -80,17 +99,20 @@ def throughput(client: Client, page: Page, pid: int, tasks: int, rounds: int) ->
         while api(client, "tasks?limit=0")["total"]:
             time.sleep(0.05)
         page.wait_for_timeout(300)
+        browser_used = browser_seconds(page.context.browser)
         began, used = time.perf_counter(), cpu_seconds(pid)
         results = client.gather(client.map(inc, range(tasks), pure=False))
         took = time.perf_counter() - began
-        assert results == list(range(1, tasks + 1))
         rates[is_open].append(tasks / took)
         shares[is_open].append((cpu_seconds(pid) - used) / took)
-    for is_open, name in enumerate(["page closed", "page open"]):
-        own = rates[bool(is_open)]
+        browser_shares[is_open].append((browser_seconds(page.context.browser) - browser_used) / took)
+        assert results == list(range(1, tasks + 1))
+    for is_open, name in [(False, "page closed"), (True, "page open")]:
+        own = rates[is_open]
         print(
             f"{name:12} {statistics.median(own):9,.0f} tasks/s ({min(own):,.0f} to {max(own):,.0f});"
-            f" the history's thread uses {statistics.median(shares[bool(is_open)]):.1%} of a core"
+            f" the history's thread uses {statistics.median(shares[is_open]):.1%} of a core,"
+            f" and the browser {statistics.median(browser_shares[is_open]):.1%}"
         )
     ratios = [shown / hidden for shown, hidden in zip(rates[True], rates[False], strict=True)]
     print(f"an open page costs {1 - statistics.median(ratios):.1%} (median of {rounds} pairs)")
@@ -127,6 +149,18 @@ def scale(client: Client, page: Page, log: Path, tasks: int) -> None:
     page.goto(str(client.dashboard_link))
     page.wait_for_selector("canvas")
     print(f"the page is drawn after {time.perf_counter() - began:.2f} s")
+    page.evaluate(LONGEST_FREEZE)
+    page.wait_for_timeout(5000)
+    print(f"its longest pause between frames, in 5 s, is {page.evaluate('freeze'):.0f} ms")
+    began = time.perf_counter()
+    page.locator(".cause li a").first.click()
+    page.wait_for_selector("[aria-label=Failure]")
+    print(f"a click reaches a failure after {time.perf_counter() - began:.2f} s")
+    began = time.perf_counter()
+    page.get_by_role("searchbox").fill(str(held[-1].key))
+    page.keyboard.press("Enter")
+    page.wait_for_selector(f"[aria-label=Tasks] a[title='{held[-1].key}']")
+    print(f"a search finds the last task after {time.perf_counter() - began:.2f} s")
 
 
 def main() -> None:

@@ -21,7 +21,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from whimbrel import Client, LocalCluster, performance_report, wait
 
-HOSTILE = """<img src=x onerror="document.title='owned'"></script>"""
+HOSTILE = """<img src=x onerror="document.title=''"></script>"""
 # The browser is to reach nothing but loopback.
 FLAGS = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 
@@ -67,7 +67,7 @@ def visit(browser):
         def visit(address, **options):
             context = browser.new_context(**{"viewport": {"width": 1400, "height": 1000}, **options})
             page = stack.enter_context(context).new_page()
-            own = address.rpartition("/")[0]
+            own = address.partition("#")[0].rpartition("/")[0]
             page.on("pageerror", faults.append)
             page.on("console", lambda line: "Content Security" in line.text and faults.append(line.text))
             page.on("request", lambda request: request.url.startswith(own) or faults.append(request.url))
@@ -113,6 +113,7 @@ def test_one_click_on_a_finding_reaches_the_stack_of_the_hung_task(sweep, visit)
     shoot(page, "overview")
     card(page, "Findings").get_by_role("link", name="Open the task").click()
     expect(card(page, "Stack")).to_contain_text("in wait_for_licence")
+    expect(card(page, "Why")).to_contain_text("{'rate': 2, 'depth': 2}")
     expect(card(page, "Logs")).to_contain_text("fitting {'rate': 2, 'depth': 2}")
     shoot(page, "hung")
 
@@ -146,6 +147,20 @@ def test_the_stream_draws_the_running_task_and_a_click_on_it_opens_it(sweep, vis
     expect(page.get_by_role("heading", level=1)).to_have_text(box["bar"]["key"])
 
 
+def test_a_drag_zooms_the_stream_in_and_fit_zooms_it_out(sweep, visit):
+    page = visit(sweep.link)
+    canvas = card(page, "Task stream").locator("canvas")
+    expect(card(page, "Task stream")).to_contain_text("load")
+    width = canvas.bounding_box()["width"]
+    canvas.drag_to(
+        canvas, source_position={"x": width - 40, "y": 5}, target_position={"x": width - 5, "y": 5}
+    )
+    expect(card(page, "Task stream")).not_to_contain_text("load")
+    expect(card(page, "Task stream")).to_contain_text("running")
+    page.get_by_role("button", name="Fit").click()
+    expect(card(page, "Task stream")).to_contain_text("load")
+
+
 def test_the_keyboard_alone_searches_and_walks_the_stream(sweep, visit):
     page = visit(sweep.link)
     card(page, "Task stream").locator("canvas").focus()
@@ -161,16 +176,61 @@ def test_the_keyboard_alone_searches_and_walks_the_stream(sweep, visit):
     page.keyboard.press("/")
     page.keyboard.type("merge\n")
     expect(card(page, "Tasks").get_by_role("row")).to_have_count(2)
-    while page.evaluate("document.activeElement.textContent") != sweep.total.key:
+    for _ in range(20):
         page.keyboard.press("Tab")
+        if page.evaluate("document.activeElement.textContent") == sweep.total.key:
+            break
     page.keyboard.press("Enter")
     expect(card(page, "Inputs").get_by_role("link")).to_have_count(12)
+
+
+def test_a_search_finds_a_task_that_was_let_go_by_its_whole_key(sweep, visit):
+    sweep.client.submit(abs, -1, key="let go").result()
+    wait_until(lambda: "let go" not in sweep.client.who_has())
+    page = visit(sweep.link)
+    page.get_by_role("searchbox").fill("let go")
+    page.keyboard.press("Enter")
+    card(page, "Tasks").get_by_role("link", name="let go", exact=True).click()
+    expect(card(page, "Attempts")).to_contain_text("finished")
+
+
+def test_a_frame_of_the_flame_graph_can_be_widened(sweep, visit):
+    page = visit(f"{sweep.link}#/profile")
+    flame = card(page, "Where time went")
+    expect(flame.get_by_role("button", name="load", exact=True).first).to_be_attached()
+    flame.get_by_role("button", name="wait_for_licence").first.click()
+    expect(flame.get_by_role("button")).to_have_text(["all", "fit", "wait_for_licence"])
+
+
+def test_a_gang_shows_its_workers_and_leads_to_the_stack_of_a_rank(sweep, visit):
+    gang = sweep.client.gang(lambda _: wait_for_licence(), size=2, spread=True)
+    page = visit(sweep.link)
+    expect(card(page, "Gangs")).to_contain_text(re.compile("running.*(0, 1|1, 0)It is a gang of 2"))
+    shoot(page, "gangs")
+    card(page, "Gangs").get_by_role("link", name=gang.key).click()
+    card(page, "Ranks").get_by_role("link", name="rank-1").click()
+    expect(card(page, "Stack")).to_contain_text("in wait_for_licence")
+    gang.cancel()
+
+
+def test_a_figure_works_in_the_frame_that_a_notebook_gives_it(sweep, visit, tmp_path):
+    _, figure = sweep.client.get_task_stream(plot=True)
+    (tmp_path / "notebook.html").write_text(figure._repr_html_(), encoding="utf-8-sig")
+    frame = visit((tmp_path / "notebook.html").as_uri()).frame_locator("iframe")
+    expect(card(frame, "Task stream").locator("canvas")).to_be_visible()
+    frame.get_by_role("button", name="Dark").click()
+    expect(frame.locator("body")).to_have_css("background-color", "rgb(18, 22, 27)")
+    card(frame, "Errors").locator("li a").last.click()
+    expect(card(frame, "Failure")).to_contain_text("ZeroDivisionError")
+    frame.get_by_role("searchbox").fill("merge")
+    frame.get_by_role("searchbox").press("Enter")
+    expect(card(frame, "Tasks")).to_contain_text("search: merge")
 
 
 @pytest.mark.parametrize(
     ("view", "title", "text"),
     [
-        ("", "Task stream", "Striped bars are running"),
+        ("", "Task stream", "running"),
         ("errors", "Errors by cause", "ZeroDivisionError"),
         ("job?name=sweep", "Errors", "KeyError"),
         ("worker?name=1", "About", "127.0.0.1"),
@@ -246,6 +306,14 @@ def test_retry_and_cancel_work_and_what_users_write_stays_text(daemons, visit, t
         (tmp_path / "mended").touch()
         page.get_by_role("button", name="Retry").click()
         expect(card(page, "Stack")).to_contain_text("in shout")
+        # The second half of a double click, or a key held down, now meets Cancel.
+        posted = []
+        page.on("request", lambda request: request.method == "POST" and posted.append(request.url))
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="Cancel").dispatch_event("click", {"detail": 2})
+        with page.expect_response("**/stack*"):
+            pass
+        assert not posted
         page.get_by_role("button", name="Cancel").click()
         wait_until(future.cancelled)
 

@@ -1,7 +1,8 @@
 // Where the page's data comes from: the scheduler, or the answers that a report has recorded.
 "use strict";
 
-const PATIENCE_MS = 5000;
+/** Longer than the scheduler waits for a silent worker, so that such a worker is not taken for a lost scheduler. */
+const PATIENCE_MS = 8000;
 const token = new URLSearchParams(location.search).get("token");
 const recorded = JSON.parse(document.getElementById("recorded")?.textContent ?? "null");
 
@@ -32,9 +33,13 @@ async function ask(path, parameters = {}, method = "GET") {
   return answer;
 }
 
-function replay(path, { key, name, state, search, job, worker, function: called }) {
+function replay(path, { key, name, state, search, job, worker, since, until, function: called }) {
   const asked = withQuery(path, { key, name });
   if (!Object.hasOwn(recorded, asked)) throw new Refusal("This is not in the report.", 404);
+  if (path === "overview" && since != null) {
+    const bars = recorded.overview.stream.bars.filter((bar) => bar.end >= since && bar.start <= until);
+    return { ...recorded.overview, stream: { ...recorded.overview.stream, bars, since: Number(since), until: Number(until) } };
+  }
   if (path !== "tasks") return recorded[asked];
   const fits = (wanted, value) => !wanted || wanted === value;
   const tasks = recorded.tasks.tasks.filter(

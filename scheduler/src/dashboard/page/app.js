@@ -84,15 +84,31 @@ function setTheme(theme) {
   paint();
 }
 
+/** A notebook's frame has no storage, nor has a browser that blocks cookies. There a choice lasts for the visit. */
+const choices = (() => {
+  try {
+    return localStorage ?? {};
+  } catch {
+    return {};
+  }
+})();
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
-const followTheme = () => setTheme(localStorage.getItem("whimbrel-theme") ?? (prefersDark.matches ? "dark" : "light"));
+const followTheme = () => setTheme(choices["whimbrel-theme"] ?? (prefersDark.matches ? "dark" : "light"));
 prefersDark.addEventListener("change", followTheme);
 document.getElementById("theme").addEventListener("click", () => {
-  localStorage.setItem("whimbrel-theme", document.documentElement.dataset.theme === "dark" ? "light" : "dark");
+  choices["whimbrel-theme"] = document.documentElement.dataset.theme === "dark" ? "light" : "dark";
   followTheme();
 });
 
-search.addEventListener("submit", (event) => {
+// In a notebook's frame, a link is taken to be relative to the notebook, and no form is submitted.
+document.addEventListener("click", (event) => {
+  const target = event.target.closest("a")?.getAttribute("href");
+  if (target == null || location.protocol !== "about:") return;
+  event.preventDefault();
+  location.hash = target;
+});
+search.addEventListener("keydown", (event) => {
+  if (event.key !== "Enter" || event.isComposing) return;
   event.preventDefault();
   const target = href("tasks", { search: search.elements.search.value.trim() });
   if (location.hash === target) refresh();

@@ -5,10 +5,12 @@ function stackText({ frames }) {
   return frames.map((frame) => `${frame.file}:${frame.line} in ${frame.function}`).join("\n");
 }
 
-function logList({ attempts, error }) {
+function logList({ attempts, error }, started) {
   if (error) return note(error);
+  // Attempts that wrote nothing are not listed, and would throw out the numbers.
+  const title = (index) => (attempts.length === started ? `Attempt ${index + 1}` : "An attempt");
   const written = (attempt, index) => (attempt.stdout || attempt.stderr) && [
-    h("h3", {}, `Attempt ${index + 1}, on ${attempt.worker}`),
+    h("h3", {}, `${title(index)}, on worker ${attempt.worker}`),
     attempt.stdout ? code(attempt.stdout) : null,
     attempt.stderr ? [note("Standard error"), code(attempt.stderr)] : null,
   ];
@@ -43,6 +45,17 @@ views.task = {
   },
   draw(task) {
     const { key, stack } = task;
+    const actions = [task.can_retry && action("Retry", "task/retry", { key }), task.can_cancel && action("Cancel", "task/cancel", { key })];
+    // A gang's own task only lists the results of its ranks, which are its inputs.
+    if (task.inputs[0] === `${key}-rank-0`) {
+      return [
+        heading(`Gang ${key}`, actions),
+        card("Why", "", h("p", {}, task.why)),
+        task.failure != null && failureCard(task),
+        neighbourCard("Ranks", task.input_tasks, task.input_count),
+        neighbourCard("Consumers", task.consumer_tasks, task.consumer_count),
+      ];
+    }
     const attempts = [
       ["Worker", (attempt) => workerLink(attempt.worker)],
       ["Started", (attempt) => clock(attempt.start)],
@@ -56,13 +69,13 @@ views.task = {
       ["Detail", (entry) => entry.detail, "prose"],
     ];
     return [
-      heading(key, badge(task.state),
-        task.can_retry && action("Retry", "task/retry", { key }), task.can_cancel && action("Cancel", "task/cancel", { key })),
+      heading(key, badge(task.state), actions),
       card("Why", "", h("p", {}, task.why),
-        h("p.dim", {}, "A task of ", functionLink(task.function), task.job != null && [", in the job ", jobLink(task.job)], ".")),
+        h("p.dim", {}, "A task of ", functionLink(task.function), task.job != null && [", in the job ", jobLink(task.job)], "."),
+        task.arguments != null && task.failure == null && [h("h3", {}, "Arguments"), code(task.arguments)]),
       task.failure != null && failureCard(task),
       stack && card("Stack", "", stack.error ? note(stack.error) : [note("The innermost call is last."), code(stackText(stack))]),
-      card("Logs", "", logList(task.logs)),
+      card("Logs", "", logList(task.logs, task.attempts.length)),
       card("Attempts", ".half", table(task.attempts, attempts, "It has not started.")),
       card("History", ".half", table(task.history, history)),
       neighbourCard("Inputs", task.input_tasks, task.input_count),
@@ -72,10 +85,11 @@ views.task = {
 };
 
 views.worker = {
-  async load({ name, seconds }) {
+  async load({ name, seconds, since, until }) {
     const worker = await ask("worker", { name });
     if (recorded) return worker;
-    const [stream, log] = await Promise.all([ask("stream", { worker: worker.name, seconds }), askPart("worker/log", { name })]);
+    const part = { worker: worker.name, seconds, since, until };
+    const [stream, log] = await Promise.all([ask("stream", part), askPart("worker/log", { name })]);
     return { ...worker, stream, log };
   },
   draw(worker, parameters) {
@@ -116,7 +130,7 @@ views.job = {
       heading(`Job ${name}`,
         job.failed + job.cancelled > 0 && action("Retry", "job/retry", { name }), job.pending > 0 && action("Cancel", "job/cancel", { name }),
         link("tasks", { job: name }, "Its tasks")),
-      card("Progress", "", jobTable([job])),
+      card("Progress", "", progressTable([], [job])),
       card("Errors", "", causeList(job.errors, 5)),
     ];
   },

@@ -55,7 +55,7 @@ function updateElement(old, fresh) {
 }
 
 // Handlers are looked up when an event comes, so that `update` can replace them.
-for (const type of ["click", "change", "keydown", "mousemove", "mouseout", "focusout"]) {
+for (const type of ["click", "change", "keydown", "mousedown", "mousemove", "mouseout", "focusout"]) {
   document.addEventListener(type, (event) => {
     event.composedPath().find((node) => node.handlers?.[type])?.handlers[type](event);
   });
@@ -93,12 +93,17 @@ function duration(seconds) {
   return `${Math.floor(seconds / 3600)} h ${Math.floor((seconds % 3600) / 60)} min`;
 }
 
-// Red is kept for failures.
-const PALETTE = ["#5b9bd5", "#59b98b", "#e0b040", "#a78bdb", "#4fc0c9", "#e08f4f", "#a3bd52", "#d98ec4", "#8fa3b8"];
+// Red is kept for failures, and grey for attempts that were stopped.
+const PALETTE = ["#5b9bd5", "#59b98b", "#e0b040", "#a78bdb", "#4fc0c9", "#e08f4f", "#a3bd52", "#d98ec4"];
 const colours = new Map();
 
-/** The colour of a function, the same all over the page. */
+/** The colour of a function: one that follows from its name, or the next that no other has. */
 function colour(name) {
-  if (!colours.has(name)) colours.set(name, PALETTE[colours.size % PALETTE.length]);
+  if (!colours.has(name)) {
+    const first = [...name].reduce((hash, letter) => (31 * hash + letter.codePointAt(0)) % 1000003, 0);
+    const choices = PALETTE.map((_, step) => PALETTE[(first + step) % PALETTE.length]);
+    const taken = colours.size < PALETTE.length ? [...colours.values()] : [];
+    colours.set(name, choices.find((choice) => !taken.includes(choice)));
+  }
   return colours.get(name);
 }

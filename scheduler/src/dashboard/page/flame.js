@@ -27,7 +27,7 @@ views.profile = {
 function flame(root, interval, parameters) {
   // The frames from the root down to the chosen one, which all get the whole width.
   const chain = [root];
-  for (const name of JSON.parse(parameters.zoom ?? "[]")) {
+  for (const name of parameters.zoom?.split("\n") ?? []) {
     const next = chain.at(-1).children.find((child) => frameName(child) === name);
     if (next) chain.push(next);
   }
@@ -44,7 +44,7 @@ function flame(root, interval, parameters) {
       type: "button",
       title: `${frame.function}${place}\n${duration(frame.samples * interval)}, ${count((100 * frame.samples) / root.samples)}%`,
       style: `left: ${100 * left}%; width: ${100 * share}%; top: ${path.length * FLAME_ROW_PX}px; background: ${colour(frame.file)}`,
-      click: () => (location.hash = href("profile", { ...parameters, zoom: path.length ? JSON.stringify(path) : null })),
+      click: () => (location.hash = href("profile", { ...parameters, zoom: path.join("\n") })),
     }, frame.function));
     const next = chain[path.length + 1];
     let offset = left;

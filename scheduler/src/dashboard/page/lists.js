@@ -18,16 +18,21 @@ function listView(list, title, show, path = list) {
 }
 
 listView("errors", "Errors by cause", (causes) => causeList(causes, 5));
-listView("jobs", "Jobs", jobTable);
+listView("jobs", "Jobs", (jobs) => progressTable([], jobs));
 listView("workers", "Workers", workerTable);
-listView("functions", "Progress by function", functionTable, "progress");
+listView("functions", "Progress by function", (functions) => progressTable(functions, []), "progress");
 listView("gangs", "Gangs", gangTable);
 listView("transfers", "Transfers", transferTable);
 
 views.tasks = {
   // A search may walk every task, so it is made once.
   still: true,
-  load: (parameters) => ask("tasks", { ...parameters, limit: PAGE_ROWS }),
+  async load(parameters) {
+    const page = await ask("tasks", { ...parameters, limit: PAGE_ROWS });
+    // A task that has been let go is in no list, and is still found by its whole key.
+    const gone = parameters.search && !page.tasks.length ? await askPart("task", { key: parameters.search }) : null;
+    return gone?.state === "forgotten" ? { ...page, tasks: [gone] } : page;
+  },
   draw(page, parameters) {
     const filtered = (change) => href("tasks", { ...parameters, offset: null, ...change });
     const option = (state) => h("option", { value: state, selected: state === parameters.state }, state);

@@ -6,7 +6,10 @@ const views = {};
 
 const href = (view, parameters) => `#/${withQuery(view, parameters)}`;
 const link = (view, parameters, text) => h("a", { href: href(view, parameters), title: text }, text);
-const taskLink = (key) => (key == null ? "" : link("task", { key }, key));
+/** Most of a key's hash is folded away, so that a cell has room for the end, where keys differ. */
+const foldHash = (text) => text.split(/([0-9a-f]{26})(?=[0-9a-f]{6})/).map((part, index) => (index % 2 ? h("span.hash", {}, part) : part));
+const taskLink = (key) => (key == null ? "" : h("a", { href: href("task", { key }), title: key, "aria-label": key }, foldHash(key)));
+const cut = (text, most) => (text?.length > most ? `${text.slice(0, most - 1)}…` : text);
 const workerLink = (name) => (name == null ? "" : link("worker", { name }, name));
 const jobLink = (name) => link("job", { name }, name);
 const swatch = (name) => h("span.swatch", { style: `background: ${colour(name)}` });
@@ -14,7 +17,8 @@ const functionLink = (name) => [swatch(name), link("tasks", { function: name }, 
 const joined = (nodes) => nodes.map((node, index) => [index > 0 && ", ", node]);
 const badge = (state) => h(`span.badge.${state}`, {}, state);
 const note = (text) => h("p.dim", {}, text);
-const code = (text) => h("pre", { tabindex: 0 }, text);
+/** Long text opens at its end and stays there, since that is where a log, a stack or a traceback matters. */
+const code = (text) => h("div.code", { tabindex: 0 }, h("pre", {}, text));
 const heading = (title, ...beside) => h("div.row", { "data-name": "heading" }, h("h1", {}, title), beside);
 
 /** `title` may be a list of the title and what stands beside it. `look` is classes. */
@@ -41,10 +45,11 @@ function table(rows, columns, empty = "None.") {
 
 /** A button that posts an action. A report has none. */
 function action(label, path, parameters) {
-  return !recorded && h("button", { type: "button", click: () => act(label, path, parameters) }, label);
+  // Cancel takes the place of Retry at once. It must get neither its focus nor the rest of a double click.
+  const click = (event) => event.detail > 1 || act(label, path, parameters);
+  return !recorded && h("button", { type: "button", "data-name": label, click }, label);
 }
 
-const failures = (number, target) => (number ? h("a.bad", { href: target }, count(number)) : "0");
 const outOf = (part, whole) => `${count(part)} / ${count(whole)}`;
 
 function workerTable(workers) {
@@ -56,47 +61,59 @@ function workerTable(workers) {
     `${outOf(used, 100 * nthreads)}%`,
     meter(100 * nthreads, ["busy", used]),
   ];
+  const spill = ({ spilled_bytes: used, spill_capacity_bytes: room }) => [
+    room ? `${bytes(used)} / ${bytes(room)}` : bytes(used),
+    room != null && meter(room, ["warn", used]),
+  ];
   const columns = [
     ["Worker", (worker) => [workerLink(worker.name), " ", worker.status !== "running" && badge(worker.status)]],
     ["Running", (worker) => outOf(worker.running, worker.nthreads), "number"],
     ["CPU", cpu],
     ["Memory", memory],
-    ["Spilled", (worker) => bytes(worker.spilled_bytes), "number"],
-    ["Finished", (worker) => count(worker.finished), "number"],
+    ["Spilled", spill],
+    ["Finished", (worker) => count(worker.finished), "number.minor"],
   ];
-  return table(workers, columns, "No worker has joined.");
+  return table(workers, columns, "There are no workers.");
 }
 
-function functionTable(functions) {
-  const bar = (row) => meter(row.total, ["good", row.done], ["bad", row.erred], ["busy", row.running]);
+/** Jobs, then functions, in one table. */
+function progressTable(functions, jobs) {
+  const ofJob = (job) => ({
+    ...job,
+    title: [jobLink(job.name), " ", h(`span.badge.${job.state}`, {}, `${job.state} job`)],
+    errors: job.failed,
+    running: 0,
+    failures: href("job", { name: job.name }),
+  });
+  const ofFunction = (row) => ({
+    ...row,
+    title: functionLink(row.function),
+    failures: row.erred ? href("tasks", { function: row.function, state: "erred" }) : href("errors"),
+  });
+  const rows = [...jobs.map(ofJob), ...functions.map(ofFunction)];
+  const bar = (row) => meter(row.total, ["good", row.done], ["bad", row.errors], ["warn", row.cancelled], ["busy", row.running]);
   const columns = [
-    ["Function", (row) => functionLink(row.function)],
+    ["Name", (row) => row.title],
     ["Progress", bar, "wide"],
     ["Done", (row) => outOf(row.done, row.total), "number"],
-    ["Failed", (row) => failures(row.erred, href("tasks", { function: row.function, state: "erred" })), "number"],
-    ["Each", (row) => duration(row.median_seconds), "number"],
-    ["Left", (row) => duration(row.seconds_left), "number"],
+    ["Failed", (row) => (row.errors ? h("a.bad", { href: row.failures }, count(row.errors)) : "0"), "number"],
+    rows.some((row) => row.cancelled) && ["Cancelled", (row) => count(row.cancelled), "number"],
+    functions.length > 0 && ["Each", (row) => duration(row.median_seconds), "number.minor"],
+    ["Time left", (row) => duration(row.seconds_left), "number"],
   ];
-  return table(functions, columns, "No task has been submitted.");
-}
-
-function jobTable(jobs) {
-  const columns = [
-    ["Job", (job) => [jobLink(job.name), " ", badge(job.state)]],
-    ["Progress", (job) => meter(job.total, ["good", job.done], ["bad", job.failed], ["warn", job.cancelled]), "wide"],
-    ["Done", (job) => outOf(job.done, job.total), "number"],
-    ["Failed", (job) => failures(job.failed, href("job", { name: job.name })), "number"],
-    ["Left", (job) => duration(job.seconds_left), "number"],
-  ];
-  return table(jobs, columns, "There are no jobs.");
+  return table(rows, columns.filter(Boolean), "There is no work to show.");
 }
 
 function gangTable(gangs) {
+  const rank = (gang, number) => link("task", { key: `${gang.key}-rank-${number}` }, String(number));
+  const ranks = (gang) => joined(Array.from({ length: Math.min(gang.size, 8) }, (_, number) => rank(gang, number)));
   return table(gangs, [
-    ["Gang", (gang) => [taskLink(gang.key), " ", badge(gang.state)]],
-    ["Ranks", (gang) => count(gang.size), "number"],
-    ["Workers", (gang) => joined([...new Set(gang.workers)].map(workerLink))],
-    ["Why", (gang) => gang.why, "prose"],
+    ["Gang", (gang) => taskLink(gang.key)],
+    ["State", (gang) => badge(gang.state)],
+    ["Size", (gang) => count(gang.size), "number"],
+    ["Ranks", (gang) => [ranks(gang), gang.size > 8 && ", …"], "minor"],
+    ["Workers", (gang) => joined([...new Set(gang.workers)].map(workerLink)), "minor"],
+    ["Why", (gang) => (gang.why.startsWith(gang.key) ? `It${gang.why.slice(gang.key.length)}` : gang.why), "prose"],
   ]);
 }
 
@@ -106,14 +123,14 @@ function runningTable(tasks) {
     ["Worker", (task) => workerLink(task.worker)],
     ["Running for", (task) => duration(task.seconds), "number"],
   ];
-  return table(tasks, columns, "No task has been running for as long as 20 ms.");
+  return table(tasks, columns, "No task has been running for 20 ms or more.");
 }
 
 function transferTable(transfers) {
   const columns = [
-    ["At", (transfer) => clock(transfer.at)],
+    ["At", (transfer) => clock(transfer.at), "minor"],
     ["Result", (transfer) => taskLink(transfer.key)],
-    ["From", (transfer) => workerLink(transfer.from)],
+    ["From", (transfer) => workerLink(transfer.from) || "a holder"],
     ["To", (transfer) => workerLink(transfer.to)],
     ["Size", (transfer) => bytes(transfer.size_bytes), "number"],
   ];
@@ -122,11 +139,12 @@ function transferTable(transfers) {
 
 /** Errors by cause, each with so many examples. */
 function causeList(causes, examples) {
+  const longest = examples > 1 ? 500 : 160;
   const example = ({ key, arguments: given }) =>
-    h("li", {}, h("a", { href: href("task", { key }), title: key }, h("code", {}, given || key)));
+    h("li", {}, h("a", { href: href("task", { key }), title: key }, h("code", {}, cut(given || key, longest))));
   const entry = (cause) =>
     h("div.cause", {},
-      h("p", {}, h("span.badge.failed", {}, `${count(cause.count)} ×`), " ", h("b", {}, cause.message),
+      h("p", {}, h("span.badge.failed", {}, `${count(cause.count)} ×`), " ", h("b", {}, cut(cause.message, longest)),
         h("span.dim", {}, " in ", cause.function, cause.job != null && [", job ", jobLink(cause.job)],
           `, last at ${clock(cause.last)}`, cause.erred < cause.count && `; ${count(cause.erred)} still failed`)),
       h("ul", {}, cause.examples.slice(0, examples).map(example)),
