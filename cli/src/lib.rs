@@ -77,6 +77,7 @@ enum Command {
 /// Runs the command to its end. The first argument is the program's name.
 ///
 /// `python` is the interpreter that runs Python code, unless `--python` names another.
+#[doc(hidden)]
 pub fn run(arguments: impl IntoIterator<Item = OsString>, python: Option<PathBuf>) -> ExitCode {
     match Command::try_parse_from(arguments) {
         Ok(Command::Scheduler(args)) => args.default_python(python).run(),

@@ -82,8 +82,12 @@ impl Args {
 }
 
 fn find_row(job: &Job, rows: &[RowInfo], task: &str) -> Result<Key, Error> {
-    let named: Vec<_> =
-        rows.iter().filter(|row| row.arguments == task || row.key.to_string() == task).collect();
+    // Python shows a text in quotes.
+    let (quoted, key) = (format!("'{task}'"), Key::Text(task.into()));
+    let named: Vec<_> = rows
+        .iter()
+        .filter(|row| row.arguments == task || row.arguments == quoted || row.key == key)
+        .collect();
     let hint = || format!("\"whimbrel jobs {}\" lists the items and keys of its rows", job.name());
     match (&named[..], task.parse().ok().and_then(|number: usize| rows.get(number))) {
         ([row], _) => Ok(row.key.clone()),

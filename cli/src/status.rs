@@ -66,6 +66,7 @@ fn memory(owner: &Value) -> String {
 fn time(seconds: &Value) -> String {
     match seconds.as_f64() {
         None => "-".into(),
+        Some(seconds @ ..0.001) => format!("{:.0} µs", seconds * 1e6),
         Some(seconds @ ..1.0) => format!("{:.1} ms", seconds * 1000.0),
         Some(seconds @ ..100.0) => format!("{seconds:.1} s"),
         Some(seconds) => humantime::format_duration(Duration::from_secs(seconds as u64)).to_string(),
@@ -150,8 +151,10 @@ fn describe(overview: &Value) -> String {
                 ["name", "state", "failed", "cancelled"].map(|field| text(&job[field]));
             [name, state, done, failed, cancelled, time(&job["seconds_left"])]
         }),
-        section(overview, "gangs", ["GANG", "STATE", "SIZE"], |gang| {
-            ["key", "state", "size"].map(|field| text(&gang[field]))
+        section(overview, "gangs", ["GANG", "STATE", "WHY"], |gang| {
+            let [key, state, why] = ["key", "state", "why"].map(|field| text(&gang[field]));
+            let why = why.strip_prefix(&key).map_or(why.clone(), |rest| format!("It{rest}"));
+            [key, state, why]
         }),
         section(overview, "running", ["RUNNING", "WORKER", "FOR"], |task| {
             [text(&task["key"]), text(&task["worker"]), time(&task["seconds"])]

@@ -1,6 +1,6 @@
 //! A scheduler and a changing number of workers, on the runtime of the calling process.
 
-use std::{convert::Infallible, sync::Arc, time::Instant};
+use std::{convert::Infallible, sync::Arc};
 
 use futures::future::join_all;
 use parking_lot::Mutex;
@@ -11,7 +11,7 @@ use whimbrel_worker::{Registry, Worker};
 
 use crate::{
     Builder, Error,
-    managed::{Group, Planner, Sizing, retire, survey},
+    managed::{Advisor, Sizing},
 };
 
 /// A whole cluster in this process. It ends when it is closed or dropped.
@@ -104,17 +104,12 @@ impl LocalCluster {
     /// Lets the number of workers follow the work, until this is dropped or the cluster closes.
     #[doc(hidden)]
     pub async fn adapt(&self, sizing: &Sizing, slots: u32) -> Result<Infallible, whimbrel_client::Error> {
-        let (client, mut planner) = (self.client().await?, Planner::with_slots(slots.into()));
+        let (client, mut advisor) = (self.client().await?, Advisor::new(slots));
         loop {
-            let (known, demand) = survey(client.raw()).await?;
-            let running = self.workers();
-            let groups = running.iter().map(|worker| Group::named(worker.name(), &known));
-            let groups: Vec<_> = groups.filter(|group| !group.workers.is_empty()).collect();
-            let plan = planner.plan(Instant::now(), sizing, &demand, &groups);
-            if !plan.stop.is_empty() {
-                retire(client.raw(), &plan.stop).await?;
-            } else if groups.len() + plan.start > running.len()
-                && let Err(error) = self.scale(groups.len() + plan.start).await
+            let names: Vec<_> = self.workers().iter().map(|worker| worker.name().to_owned()).collect();
+            let wanted = advisor.advise(client.raw(), sizing, &names).await?.wanted;
+            if wanted > names.len()
+                && let Err(error) = self.scale(wanted).await
             {
                 tracing::warn!("a worker did not start: {error}");
             }

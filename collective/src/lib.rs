@@ -1,8 +1,7 @@
 //! The communicator that a gang's ranks share: broadcast, allreduce, allgather and barrier.
 //!
 //! ```
-//! use whimbrel_collective::{Communicator, Error, Op};
-//! use whimbrel_protocol::message::RankSpec;
+//! use whimbrel_collective::{Communicator, Error, Op, RankSpec};
 //!
 //! fn mean(spec: &RankSpec, value: f64) -> Result<f64, Error> {
 //!     let mut comm = Communicator::new(spec);
@@ -26,6 +25,8 @@ mod peers;
 mod reduce;
 mod roll;
 mod shared;
+
+pub use whimbrel_protocol::message::RankSpec;
 
 #[doc(hidden)]
 pub use self::forward::Forwarder;

@@ -88,11 +88,13 @@ impl Address {
     }
 
     /// Whether it is on `tls://` or `ucx://`. A cluster there takes no short cut on one host.
+    #[doc(hidden)]
     pub fn excludes_short_cuts(&self) -> bool {
         matches!(self, Self::Tls { .. } | Self::Ucx { .. })
     }
 
     /// Another place on the same transport, or on TCP if that has no ports.
+    #[doc(hidden)]
     pub fn at(&self, host: impl Into<String>, port: u16) -> Self {
         let host = host.into();
         match self {
@@ -107,6 +109,7 @@ impl Address {
     }
 
     /// Somewhere free to listen, which can be reached from wherever this address can.
+    #[doc(hidden)]
     pub fn sibling(&self) -> Self {
         match (self, self.host()) {
             (_, Some(host)) => self.at(host, 0),
@@ -116,6 +119,7 @@ impl Address {
     }
 
     /// The address to give others for a listener, which may be on every interface.
+    #[doc(hidden)]
     pub fn dialable(&self) -> Result<Self, Error> {
         let Some((host, port)) = self.place() else { return Ok(self.clone()) };
         let Some(any) = host.parse::<IpAddr>().ok().filter(IpAddr::is_unspecified) else {

@@ -16,6 +16,7 @@ pub enum Key {
 
 impl Key {
     /// What keys are compared by. It agrees with [`KeySpec::digest`].
+    #[doc(hidden)]
     pub fn digest(&self) -> Digest {
         match self {
             Self::Text(text) => match split_token(text) {

@@ -2,11 +2,13 @@
 
 mod address;
 mod blob;
+#[doc(hidden)]
 pub mod brief;
 pub mod comm;
 mod command;
 mod data_link;
 mod error;
+#[doc(hidden)]
 pub mod frame;
 mod handshake;
 mod ids;
@@ -15,26 +17,33 @@ mod link;
 mod linux;
 #[doc(hidden)]
 pub mod logbook;
+#[doc(hidden)]
 pub mod message;
 mod scheduler_file;
 mod secret;
 mod task_handle;
 mod transport;
+#[doc(hidden)]
 pub mod value;
 
 pub use self::{
     address::Address,
-    blob::Blob,
     command::Command,
-    data_link::{DataLink, Dialer, Fetch, Received},
     error::Error,
+    key::Key,
+    secret::Secret,
+    task_handle::Task,
+    transport::{Certificates, Pem},
+};
+#[doc(hidden)]
+pub use self::{
+    blob::Blob,
+    data_link::{DataLink, Dialer, Fetch, Received},
     handshake::PROTOCOL_VERSION,
     ids::*,
-    key::{Key, KeySpec},
+    key::KeySpec,
     link::{Incoming, Link, Listener, MAX_DESCRIPTORS, Reader, Writer},
     linux::{Lease, Mapping, Segment, raise_descriptor_limit},
     scheduler_file::SchedulerFile,
-    secret::Secret,
-    task_handle::Task,
-    transport::{Certificates, Pem, TlsFlags},
+    transport::TlsFlags,
 };

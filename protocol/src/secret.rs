@@ -41,6 +41,7 @@ impl Secret {
     }
 
     /// Fails if encryption is required, and a link there would cross a network without it.
+    #[doc(hidden)]
     pub fn allows(&self, address: &Address) -> Result<(), Error> {
         match address {
             Address::Tcp { .. } | Address::Ucx { .. } if self.requires_encryption => {
@@ -88,6 +89,7 @@ impl Secret {
     }
 
     /// A token for `purpose`, as hex digits, that tells nothing of the secret.
+    #[doc(hidden)]
     pub fn derive_token(&self, purpose: &str) -> String {
         self.sign(&[b"token ", purpose.as_bytes()]).to_hex()[..32].into()
     }

@@ -32,5 +32,5 @@ mod server;
 mod watch;
 
 #[doc(hidden)]
-pub use self::watch::report::Report;
-pub use self::{args::Args, config::Config, error::Error, server::Scheduler};
+pub use self::{args::Args, watch::report::Report};
+pub use self::{config::Config, error::Error, server::Scheduler};

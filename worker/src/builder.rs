@@ -155,6 +155,7 @@ impl Builder {
     }
 
     /// What runs Python tasks, such as a [`crate::process::PythonProcess`]. By default none are run.
+    #[doc(hidden)]
     pub fn python(self, launcher: impl Launcher) -> Self {
         Self { python: Some(Arc::new(launcher)), ..self }
     }

@@ -55,6 +55,7 @@ impl Worker {
         Self(Arc::new(Handle { spec, access, status }))
     }
 
+    #[doc(hidden)]
     pub fn id(&self) -> WorkerId {
         self.0.spec.contact.id
     }

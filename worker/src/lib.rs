@@ -8,6 +8,7 @@ mod args;
 mod builder;
 pub mod command;
 mod error;
+#[doc(hidden)]
 pub mod executor;
 mod handle;
 mod lines;
@@ -15,20 +16,28 @@ mod linux;
 #[doc(hidden)]
 pub mod machine;
 mod native;
+#[doc(hidden)]
 pub mod process;
 mod quantities;
 mod shell;
 mod signals;
 mod store;
 
-pub use whimbrel_protocol::{Task, message::Stream};
+pub use whimbrel_protocol::{
+    Task,
+    message::{RankSpec, Stream},
+};
 
 pub use self::{
-    args::{Args, interface_host, main},
+    args::main,
     builder::Builder,
     error::Error,
     handle::Worker,
-    linux::{available_memory_bytes, available_slots},
     native::{Registry, TaskContext, TaskError, current_rank, stop_requested, visible_devices},
+};
+#[doc(hidden)]
+pub use self::{
+    args::{Args, interface_host},
+    linux::{available_memory_bytes, available_slots},
     quantities::parse_memory_limit,
 };

@@ -1,9 +1,15 @@
 //! Running workers as a daemon: until they are closed, or a signal or their deadline makes them leave.
 
+use std::time::Duration;
+
 use futures::{StreamExt, future::join_all, stream::FuturesUnordered};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 
 use crate::{Builder, Error, Worker};
+
+/// A batch system sends SIGTERM to each process of a job in turn. When an executor or a command ends by
+/// it, the worker waits this long for its own, which excuses that end.
+pub(crate) const SIGNAL_SPREAD: Duration = Duration::from_millis(300);
 
 pub(crate) struct Signals {
     terminate: Signal,

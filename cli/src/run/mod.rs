@@ -17,7 +17,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
     time::{sleep, timeout},
 };
-use whimbrel_client::{Client, Command, FailureKind, Job, Secret, raw::Completions};
+use whimbrel_client::{
+    Client, Command, FailureKind, Job, Secret,
+    raw::{Completions, Hold},
+};
 use whimbrel_cluster::LocalCluster;
 use whimbrel_protocol::{Address, ClientId};
 use whimbrel_worker::{Registry, available_memory_bytes, available_slots};
@@ -148,15 +151,21 @@ impl Args {
             return Ok(ExitCode::SUCCESS);
         }
         let count = items.map_or(1, <[_]>::len);
-        let mut follower = Follower::new(client.output(), count == 1 && self.retries == 0)?;
+        let is_first_run = match &self.name {
+            Some(name) => Job::find(client.raw().clone(), name.clone()).await?.is_none(),
+            None => true,
+        };
+        let mut follower =
+            Follower::new(client.output(), count, count == 1 && self.retries == 0, is_first_run)?;
         let (mut interrupt, mut terminate) =
             (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
         let mut signalled = async || {
             tokio::select! { _ = interrupt.recv() => 130, _ = terminate.recv() => 143 }
         };
         let job = self.start(client, items).await?;
+        let rows = job.holds();
         let stopped = tokio::select! {
-            followed = follow(client, &job, items, &mut follower) => followed.map(|()| None),
+            followed = follow(client, &job, &rows, items, &mut follower) => followed.map(|()| None),
             code = signalled() => Ok(Some(code)),
         };
         if !matches!(stopped, Ok(None)) {
@@ -166,9 +175,12 @@ impl Args {
         if !is_wanted && !is_local {
             let _ = timeout(STOPPING_PATIENCE, job.forget()).await;
         }
-        let stopped = stopped?;
+        let stopped = match stopped {
+            Err(Error::Unread) if follower.tally.failed > 0 => return Ok(ExitCode::FAILURE),
+            stopped => stopped?,
+        };
         let tally = tokio::select! {
-            tally = follower.finish() => tally?,
+            tally = follower.finish(&rows) => tally?,
             code = signalled() => return Ok(ExitCode::from(code)),
         };
         match stopped {
@@ -178,16 +190,19 @@ impl Args {
     }
 
     fn conclude(&self, tally: &Tally, job: Option<&str>) -> Result<ExitCode, Error> {
-        let &Tally { ended, failed, cancelled, output_is_incomplete } = tally;
+        let &Tally { ended, failed, cancelled, incomplete, output_was_skipped } = tally;
         let mut cause = match (failed, cancelled) {
-            (0, 0) if output_is_incomplete => "some of the output was left out".into(),
+            (0, 0) if incomplete > 0 => {
+                format!("the output of {incomplete} of {ended} commands is incomplete")
+            }
+            (0, 0) if output_was_skipped => "some of the output was left out".into(),
             (0, 0) => return Ok(ExitCode::SUCCESS),
             (1, 0) if ended == 1 => return Ok(ExitCode::FAILURE),
             (0, _) => format!("{cancelled} of {ended} commands were cancelled"),
             (_, 0) => format!("{failed} of {ended} commands failed"),
             _ => format!("{failed} of {ended} commands failed, and {cancelled} were cancelled"),
         };
-        if let Some(job) = job.filter(|_| failed > 0) {
+        if let Some(job) = job.filter(|_| failed > 0).map(as_typed) {
             cause += &format!(
                 "\nhint: \"whimbrel errors {job}\" groups the failures, and \"whimbrel retry {job}\" runs them again"
             );
@@ -196,14 +211,23 @@ impl Args {
     }
 }
 
+/// A name as a shell would need it.
+fn as_typed(name: &str) -> String {
+    match name.chars().all(|letter| letter.is_alphanumeric() || "-_./@".contains(letter)) {
+        true => name.into(),
+        false => format!("'{}'", name.replace('\'', r"'\''")),
+    }
+}
+
 async fn follow(
     client: &Client,
     job: &Job,
+    rows: &[Hold],
     items: Option<&[OsString]>,
     follower: &mut Follower,
 ) -> Result<(), Error> {
-    let (rows, completions) = (job.holds(), Completions::default());
-    (0..).zip(&rows).for_each(|(position, row)| completions.add(row, position));
+    let completions = Completions::default();
+    (0..).zip(rows).for_each(|(position, row)| completions.add(row, position));
     let mut explaining = std::pin::pin!(explain_wait(client, job));
     while follower.tally.ended < rows.len() {
         let ended = tokio::select! {
@@ -218,7 +242,7 @@ async fn follow(
             if let Some(lost) = rows[position].failure().filter(|it| it.kind == FailureKind::Disconnected) {
                 return Err(Error::new(lost));
             }
-            follower.end(&rows[position], items.map(|items| &items[position]))?;
+            follower.end(position, &rows[position], items.map(|items| &items[position]))?;
         }
     }
     Ok(())

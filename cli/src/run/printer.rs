@@ -23,6 +23,8 @@ const MEMORY_BYTES: usize = 32 << 20;
 /// Bytes that wait for standard output, or else for standard error.
 pub(super) struct Part {
     pub(super) is_error: bool,
+    /// A line of Whimbrel's own, which must not go on from one that a command left open.
+    is_own: bool,
     place: Place,
 }
 
@@ -44,7 +46,10 @@ impl Printer {
         let ((queue, queued), (end, ended)) = (mpsc::channel::<Vec<Part>>(), oneshot::channel());
         let memory_bytes = Arc::new(AtomicUsize::new(0));
         let held = memory_bytes.clone();
-        let print_all = move || end.send(queued.into_iter().flatten().try_for_each(|part| part.print(&held)));
+        let print_all = move || {
+            let mut is_in_line = false;
+            end.send(queued.into_iter().flatten().try_for_each(|part| part.print(&held, &mut is_in_line)))
+        };
         thread::Builder::new().name("whimbrel-print".into()).spawn(print_all)?;
         Ok(Self { queue: Some(queue), ended, memory_bytes, spool: None })
     }
@@ -52,13 +57,13 @@ impl Printer {
     pub(super) fn hold(&mut self, is_error: bool, bytes: Blob) -> io::Result<Part> {
         if self.memory_bytes.load(Relaxed) + bytes.len() <= MEMORY_BYTES {
             self.memory_bytes.fetch_add(bytes.len(), Relaxed);
-            return Ok(Part { is_error, place: Place::Memory(bytes) });
+            return Ok(Part { is_error, is_own: false, place: Place::Memory(bytes) });
         }
         let place = self.spool(&bytes).map_err(|error| {
             let folder = std::env::temp_dir();
             io::Error::other(format!("cannot keep output in {}: {error}\nhint: set TMPDIR", folder.display()))
         });
-        Ok(Part { is_error, place: place? })
+        Ok(Part { is_error, is_own: false, place: place? })
     }
 
     fn spool(&mut self, bytes: &[u8]) -> io::Result<Place> {
@@ -83,7 +88,7 @@ impl Printer {
     /// Prints a line on standard error, in its turn.
     pub(super) fn say(&mut self, line: String) -> io::Result<()> {
         let part = self.hold(true, (line + "\n").into_bytes().into())?;
-        self.print(vec![part]);
+        self.print(vec![Part { is_own: true, ..part }]);
         Ok(())
     }
 
@@ -100,7 +105,7 @@ impl Printer {
 }
 
 impl Part {
-    fn print(self, memory_bytes: &AtomicUsize) -> io::Result<()> {
+    fn print(self, memory_bytes: &AtomicUsize, is_in_line: &mut bool) -> io::Result<()> {
         let bytes = match self.place {
             Place::Memory(bytes) => {
                 memory_bytes.fetch_sub(bytes.len(), Relaxed);
@@ -113,10 +118,13 @@ impl Part {
             }
         };
         if self.is_error {
+            let was_in_line = std::mem::replace(is_in_line, !bytes.ends_with(b"\n"));
+            let start: &[u8] = if was_in_line && self.is_own { b"\n" } else { b"" };
             // The results matter more than a reader of the errors that has gone.
-            let _ = io::stderr().write_all(&bytes);
+            let _ = io::stderr().write_all(start).and_then(|()| io::stderr().write_all(&bytes));
             return Ok(());
         }
-        io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush())
+        let written = io::stdout().write_all(&bytes).and_then(|()| io::stdout().flush());
+        written.map_err(|error| io::Error::new(error.kind(), format!("cannot write the output: {error}")))
     }
 }

@@ -79,7 +79,8 @@ impl Shared {
             (ToClient::Warning(warning), _) => self.events.push(Event::Warning(warning)),
             (ToClient::Output(piece), _) => self.deliver(*piece),
             (ToClient::Refusing(reason), _) => self.set_refusing(reason),
-            (ToClient::Heartbeat | ToClient::Welcome { .. }, _) => {}
+            (ToClient::Heartbeat, _) => self.confirm_output(),
+            (ToClient::Welcome { .. }, _) => {}
             (ToClient::Close { reason }, _) => return Err(reason),
         }
         Ok(())

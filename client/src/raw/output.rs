@@ -19,7 +19,7 @@ use whimbrel_protocol::{
 
 use super::{Core, shared::Shared};
 
-/// The scheduler hears each time that this much more has been read.
+/// The scheduler hears each time that this much more has been read, and of less at its next heartbeat.
 const CONFIRM_BYTES: usize = 256 << 10;
 
 #[derive(Default)]
@@ -36,6 +36,8 @@ struct State {
     unread: VecDeque<Piece>,
     /// The last piece that was read of each worker.
     read: FxHashMap<WorkerId, u64>,
+    /// The last piece that was read, unless the scheduler has been told.
+    unconfirmed: Option<PieceId>,
     unconfirmed_bytes: usize,
 }
 
@@ -49,6 +51,15 @@ impl Shared {
         if is_wanted { self.output.arrived.notify_waiters() } else { self.discard_output() }
     }
 
+    pub(super) fn confirm_output(self: &Arc<Self>) {
+        let mut state = self.output.state.lock();
+        let Some(last) = state.unconfirmed.take() else { return };
+        state.unconfirmed_bytes = 0;
+        drop(state);
+        // It is sent though nobody waits for the answer.
+        drop(self.request(Request::Output(OutputRequest::Read(last))));
+    }
+
     fn discard_output(self: &Arc<Self>) {
         while self.read_output().is_some() {}
     }
@@ -60,11 +71,10 @@ impl Shared {
             self.output.has_unread.store(!state.unread.is_empty(), Relaxed);
             let is_new = state.note_read(piece.id);
             state.unconfirmed_bytes += piece.cost_bytes();
+            state.unconfirmed = Some(piece.id);
             if state.unconfirmed_bytes >= CONFIRM_BYTES {
-                state.unconfirmed_bytes = 0;
                 drop(state);
-                // It is sent though nobody waits for the answer.
-                drop(self.request(Request::Output(OutputRequest::Read(piece.id))));
+                self.confirm_output();
             }
             if is_new {
                 return Some(piece);

@@ -2,6 +2,7 @@
 //!
 //! Workers come and go in groups: those of one SSH session, one Slurm job or one pod.
 
+mod advisor;
 mod fleet;
 mod kubernetes;
 mod planner;
@@ -13,6 +14,7 @@ use whimbrel_protocol::message::{Demand, Reply, Request, WorkerInfo};
 
 pub(crate) use self::planner::{Group, Planner};
 pub use self::{
+    advisor::{Advice, Advisor},
     fleet::{Fleet, Provider, Status},
     kubernetes::Deployment,
     planner::Sizing,

@@ -26,8 +26,8 @@ pub struct Slurm {
     slots: u64,
     /// Where a job's standard error goes, with `%J` for its id.
     log: PathBuf,
-    /// The user's jobs, and when they were asked for.
-    listing: Mutex<Option<(Instant, HashSet<String>)>>,
+    /// When the user's jobs were asked for, and the answer if there was one.
+    listing: Mutex<Option<(Instant, Option<HashSet<String>>)>>,
 }
 
 /// The command's output, or what it said when it failed.
@@ -83,10 +83,10 @@ impl Slurm {
                 squeue.env_remove(name);
             }
             let at = Instant::now();
-            let Ok(jobs) = ask(&mut squeue).await else { return false };
-            *listing = Some((at, jobs.split_whitespace().map(Into::into).collect()));
+            let jobs = ask(&mut squeue).await.ok();
+            *listing = Some((at, jobs.map(|jobs| jobs.split_whitespace().map(Into::into).collect())));
         }
-        listing.as_ref().is_some_and(|(at, jobs)| *at > since && !jobs.contains(job))
+        matches!(&*listing, Some((at, Some(jobs))) if *at > since && !jobs.contains(job))
     }
 
     async fn describe_end(&self, job: &str) -> String {

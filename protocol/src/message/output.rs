@@ -1,8 +1,8 @@
 //! What tasks write, on its way from a worker through the scheduler to clients.
 //!
-//! A worker numbers its pieces and keeps them until the scheduler has taken them. The scheduler
-//! keeps each for a client until that has read it. Both send again after a broken link, and whoever
-//! has seen a number drops the piece. An attempt's pieces go before the news of its end.
+//! A worker numbers its pieces and both it and the scheduler keep each until its clients have
+//! read it. Both send again after a broken link, and whoever has seen a number drops the piece.
+//! An attempt's pieces go before the news of its end.
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -18,7 +18,7 @@ pub enum Stream {
     /// A line of Whimbrel's own, which stands for output that was left out.
     Skipped,
     /// Something for a Python client to act on, such as a warning. It is in no log. With no bytes it
-    /// says that a command's attempt has failed.
+    /// says that a command's attempt has succeeded, and has written all.
     Event,
 }
 

@@ -41,13 +41,18 @@ impl Machine {
             self.classes[index].refresh(&self.workers);
             let Some((_, task)) = self.classes[index].head(&self.tasks) else { continue };
             let class = &self.classes[index];
-            if class.eligible().is_empty() && !staying.is_empty() {
+            let fits_nowhere = class.eligible().is_empty() && !staying.is_empty();
+            // A gang may need every worker, so one that lacks the time holds it up.
+            if (fits_nowhere || class.needs.gang)
+                && (staying.iter().map(|&worker| &self.workers[worker]))
+                    .any(|worker| class.needs.suits(worker) && !class.needs.has_time(worker))
+            {
+                let requests = demand.unmet_time_request.into_iter().chain(class.needs.time_request);
+                demand.unmet_time_request = requests.min();
+            }
+            if fits_nowhere {
                 // More workers of the same kind would not run these either, unless time is all they lack.
                 demand.least_slots = demand.least_slots.max(1);
-                if staying.iter().any(|&worker| class.needs.suits(&self.workers[worker])) {
-                    let requests = demand.unmet_time_request.into_iter().chain(class.needs.time_request);
-                    demand.unmet_time_request = requests.min();
-                }
                 continue;
             }
             let slots = class.queued as u64

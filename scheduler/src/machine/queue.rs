@@ -37,7 +37,7 @@ pub(super) struct Needs {
     pub gang: bool,
     /// `None` for one plain slot, outside a gang.
     pub booking: Option<Booking>,
-    /// Rounded up to whole seconds, so that similar requests share a class.
+    /// See [`round_up`].
     pub time_request: Option<Duration>,
 }
 
@@ -53,9 +53,7 @@ impl Needs {
             booking: options
                 .map(|options| options.booking.clone())
                 .filter(|booking| gang || *booking != Booking::default()),
-            time_request: options.and_then(|options| options.time_request).map(|time| {
-                Duration::from_secs(time.as_secs().saturating_add((time.subsec_nanos() > 0).into()))
-            }),
+            time_request: options.and_then(|options| options.time_request).map(round_up),
         }
     }
 
@@ -87,6 +85,20 @@ impl Needs {
         let named = among(&self.workers);
         if named.is_empty() && self.allow_other_workers { among(&[]) } else { named }
     }
+}
+
+/// Each dispatch looks at every class, so similar requests must share one. This leaves a few hundred, and
+/// keeps the times that people type as they are.
+fn round_up(time: Duration) -> Duration {
+    let seconds = time.as_secs().saturating_add((time.subsec_nanos() > 0).into());
+    let step = match seconds {
+        0..=60 => 1,
+        61..=600 => 10,
+        601..=3600 => 60,
+        3601..=43_200 => 300,
+        _ => 1800,
+    };
+    Duration::from_secs(seconds.div_ceil(step).saturating_mul(step))
 }
 
 type Entry = (Precedence, TaskIndex);

@@ -260,3 +260,19 @@ fn a_restarted_scheduler_resumes_a_gang_only_if_all_its_ranks_are_of_one_attempt
     assert_eq!(rejoin([1, 1]), (vec![], vec![], Some(vec![0])));
     assert_eq!(rejoin([1, 2]), (vec![101], vec![102], None));
 }
+
+#[test]
+fn a_gang_is_not_charged_for_what_fails_while_one_of_its_workers_leaves() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.roots([1]);
+    assert_eq!(talk.assigned(0), [1]);
+    talk.finish(0, 1, 10, 1 << 20);
+    talk.join(1, 1, &[]);
+    talk.gang(100, 2, Options::default());
+    let (_, other) = (talk.assigned(0), talk.assigned(1));
+    // It stays until its result is handed over, and by then the other rank has missed its peer.
+    talk.event(Event::FromWorker(LinkId(0), vec![FromWorker::Leaving]));
+    talk.raise(1, other[0], FailureKind::Raised, "connection reset");
+    talk.event(Event::FromWorker(LinkId(0), vec![FromWorker::Goodbye]));
+    assert_eq!(talk.machine.describe_gangs(1)[0].status, GangStatus::Queued);
+}

@@ -29,7 +29,7 @@ use std::{
 
 pub(crate) use self::keeper::Keeper;
 use self::{keeper::Watch, supervise::Tree};
-use crate::{TaskContext, process::signal_name};
+use crate::{TaskContext, process::signal_name, signals::SIGNAL_SPREAD};
 
 /// How long a start waits for other commands to give back descriptors or processes.
 const SHORTAGE_PATIENCE: Duration = Duration::from_secs(600);
@@ -75,6 +75,13 @@ pub enum CommandError {
 impl Ended {
     pub fn success(&self) -> bool {
         self.status.success()
+    }
+
+    /// By a SIGTERM that was not ours. A shell passes that on as its exit code.
+    fn was_terminated(&self) -> bool {
+        !self.stopped
+            && (self.status.signal() == Some(libc::SIGTERM)
+                || self.status.code() == Some(128 + libc::SIGTERM))
     }
 }
 
@@ -149,6 +156,9 @@ impl Process {
         let ended = started.and_then(|(child, watch)| {
             Tree::new(child, watch, task, self.prefix.as_bytes(), self.captures).supervise(&mut stop)
         });
+        if ended.as_ref().is_ok_and(Ended::was_terminated) {
+            thread::sleep(SIGNAL_SPREAD);
+        }
         ended.map_err(|cause| self.explain(cause))
     }
 

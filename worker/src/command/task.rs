@@ -42,11 +42,11 @@ pub(crate) fn run(function: &Function, arguments: &[u8]) -> Result<Vec<u8>, Arc<
     }
     let ended = process.run(&task).map_err(|error| failed(error.to_string()))?;
     if !ended.success() || ended.stopped {
-        // Whoever collects its output then knows that it is not that of an attempt that succeeds later.
-        task.write_now(Stream::Event, Vec::new());
         let failure = Failure::new(FailureKind::Raised, format!("{} {ended}", function.name));
         return Err(Arc::new(Failure { traceback: ended.stderr_tail, ..failure }));
     }
+    // Whoever collects its output then knows which attempt counts, and that none of it is missing.
+    task.write_now(Stream::Event, Vec::new());
     let mut result = vec![MESSAGE_PACK];
     rmp::encode::write_bin(&mut result, &ended.captured).map_err(|error| failed(error.to_string()))?;
     Ok(result)

@@ -330,9 +330,12 @@ impl Machine {
     }
 
     fn report_end(&mut self, task: TaskId, attempt: Attempt, outcome: Outcome, out: &mut Out) {
-        // Whoever ends a worker may signal all of its processes at once.
-        let excused = self.leaving && matches!(outcome, Outcome::Crashed { .. });
-        let outcome = if excused { Outcome::Returned } else { outcome };
+        // Whoever ends a worker may signal all of its processes at once, those that tasks started too.
+        let may_be_signalled = match &outcome {
+            Outcome::Failed(failure) => failure.kind == FailureKind::Raised,
+            outcome => matches!(outcome, Outcome::Crashed { .. }),
+        };
+        let outcome = if self.leaving && may_be_signalled { Outcome::Returned } else { outcome };
         if matches!(outcome, Outcome::Failed(_) | Outcome::Crashed { .. }) {
             self.unsettled.insert((task, attempt), outcome.clone());
         }

@@ -141,7 +141,7 @@ fn a_restart_returns_everything_and_replaces_both_executors() {
 fn the_inventory_and_the_reports_after_it_cover_a_broken_link_exactly() {
     let mut d = Dialogue::new(4);
     d.assign([1, 2, 3, 4].map(task)).start(4).take();
-    d.feed([Event::LinkLost, Event::Leave]).finish(1).fail(2).wait_ms(30).expect(&["keep 1"]);
+    d.feed([Event::LinkLost]).finish(1).fail(2).feed([Event::Leave]).wait_ms(30).expect(&["keep 1"]);
     let inventory = d.machine.inventory();
     assert_eq!((inventory.results.len(), inventory.attempts.len(), inventory.unsettled.len()), (1, 2, 1));
 

@@ -1,7 +1,7 @@
 //! One attempt of a gang, from its start to its end, and which rank is named when it fails.
 //!
 //! When one rank fails its peers fail too, and their reports may come first. So a failure that only
-//! echoes another's, or that comes while some rank's worker is away, waits for a better cause.
+//! echoes another's, or that comes while some rank's worker is away or leaving, waits for a better cause.
 
 use std::{sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use whimbrel_protocol::{
 
 use crate::machine::{
     Machine,
-    load::{Run, WorkerIndex},
+    load::{Retiring, Run, WorkerIndex},
     task::{State, TaskIndex},
 };
 
@@ -189,7 +189,8 @@ impl Machine {
             }
             return true;
         };
-        let any_away = muster.running().any(|(worker, _)| self.workers[worker].link.is_none());
+        let any_away = (muster.running().map(|(worker, _)| &self.workers[worker]))
+            .any(|worker| worker.link.is_none() || worker.retiring == Some(Retiring::Leaving));
         let may_hear_more = muster.running().next().is_some() && self.now < setback.at + ECHO_PATIENCE;
         match setback.cause {
             Cause::Echo(_) if any_away || may_hear_more => return false,

@@ -144,7 +144,13 @@ impl Machine {
         if ever < size {
             let mut runs = rooms.iter().flat_map(|room| self.workers[room.worker].runs.values());
             let holds = runs.any(|run| run.seceded && run.booked.is_some());
-            let aside = if holds { ", beside what tasks that have seceded hold" } else { "" };
+            let aside = if holds {
+                ", beside what tasks that have seceded hold"
+            } else if self.workers.iter().any(|(_, worker)| !class.needs.has_time(worker)) {
+                ", beside workers that have too little time left"
+            } else {
+                ""
+            };
             return format!("{needs}, and has only {} available in the whole cluster{aside}", slots(ever));
         }
         let ahead = self.gangs.waiting.range(..(gang.turn, index)).count();

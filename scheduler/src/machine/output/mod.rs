@@ -1,7 +1,8 @@
 //! The output of tasks: logged, and passed to their clients at the pace that those read it.
 //!
-//! While a client is behind, the workers that write for it are not told that their pieces were
-//! taken, which makes their tasks wait. One that reads nothing for long is passed over instead.
+//! A worker is told that a piece was taken only once its clients have read it. So it can repeat to
+//! the next scheduler what this one had not passed on, and its tasks wait for a client that is behind.
+//! One that reads nothing for long is passed over instead.
 
 mod logs;
 
@@ -21,7 +22,7 @@ use whimbrel_protocol::{
 
 use super::{Machine, load::WorkerIndex};
 
-/// A client with this much unread is behind.
+/// A client that has stopped reading is kept this much.
 const UNREAD_BYTES: usize = 16 << 20;
 const READER_PATIENCE: Duration = Duration::from_secs(10);
 /// A worker hears at once that this much was taken, and of less at the next tick.
@@ -41,28 +42,42 @@ pub(super) struct Output {
 #[derive(Default)]
 struct Source {
     last: u64,
+    confirmed: u64,
+    /// What has come since all was last confirmed.
     unconfirmed_bytes: usize,
-    /// The clients that its unconfirmed pieces went to.
-    readers: SmallVec<[ClientNumber; 4]>,
 }
 
 #[derive(Default)]
 struct Reader {
     unread: VecDeque<Piece>,
     unread_bytes: usize,
-    /// When it last read, or was not behind.
+    /// For each worker with unread pieces, the last number that is not among them, and how many they are.
+    owed: BTreeMap<WorkerId, (u64, usize)>,
+    /// When it last read, or had nothing to read.
     kept_up_at: Duration,
     /// It has been told that pieces are skipped.
     skipping: bool,
 }
 
 impl Reader {
-    fn is_behind(&self) -> bool {
-        self.unread_bytes >= UNREAD_BYTES
+    fn is_reading(&self, now: Duration) -> bool {
+        now < self.kept_up_at + READER_PATIENCE
     }
 
     fn is_stalled(&self, now: Duration) -> bool {
-        self.is_behind() && now >= self.kept_up_at + READER_PATIENCE
+        self.unread_bytes >= UNREAD_BYTES && !self.is_reading(now)
+    }
+
+    fn read_up_to(&mut self, id: PieceId, now: Duration) {
+        let Some(last) = self.unread.iter().position(|piece| piece.id == id) else { return };
+        for piece in self.unread.drain(..=last) {
+            self.unread_bytes -= piece.cost_bytes();
+            match self.owed.get_mut(&piece.id.worker) {
+                Some((read, count @ 2..)) => (*read, *count) = (piece.id.number, *count - 1),
+                _ => _ = self.owed.remove(&piece.id.worker),
+            }
+        }
+        self.kept_up_at = now;
     }
 
     /// Queues the piece, and returns what is to be sent for it.
@@ -74,9 +89,10 @@ impl Reader {
         if stalled {
             let note = "[output of tasks is left out here: this client read none of it for 10 s]\n";
             (piece.stream, piece.bytes) = (Stream::Skipped, note.as_bytes().into());
-        } else if !self.is_behind() {
+        } else if self.unread.is_empty() {
             self.kept_up_at = now;
         }
+        self.owed.entry(piece.id.worker).or_insert((piece.id.number - 1, 0)).1 += 1;
         self.unread_bytes += piece.cost_bytes();
         self.unread.push_back(piece.clone());
         Some(piece)
@@ -116,9 +132,6 @@ impl Machine {
                 if let Some(piece) = self.output.readers.entry(client).or_default().offer(&piece, self.now) {
                     self.clients.send(client, ToClient::Output(Box::new(piece)));
                 }
-                if !source.readers.contains(&client) {
-                    source.readers.push(client);
-                }
             }
         }
         self.output.sources.insert(id, source);
@@ -147,13 +160,18 @@ impl Machine {
     fn confirm_output(&mut self, worker: WorkerId, from_bytes: usize) {
         let Output { sources, readers, .. } = &mut self.output;
         let Some(source) = sources.get_mut(&worker) else { return };
-        let holds_up = |reader: &Reader| reader.is_behind() && !reader.is_stalled(self.now);
-        if source.unconfirmed_bytes >= from_bytes
-            && !source.readers.iter().filter_map(|client| readers.get(client)).any(holds_up)
-            && let Some(worker) = self.workers.find(worker)
-        {
-            *source = Source { last: source.last, ..Source::default() };
-            self.workers.send(worker, ToWorker::OutputTaken(source.last));
+        let Some(index) = self.workers.find(worker).filter(|_| source.unconfirmed_bytes >= from_bytes) else {
+            return;
+        };
+        let reading = readers.values().filter(|reader| reader.is_reading(self.now));
+        let read = reading.filter_map(|reader| Some(reader.owed.get(&worker)?.0)).min();
+        if read.is_none() {
+            source.unconfirmed_bytes = 0;
+        }
+        // With none unread it is told in any case, since a link may have lost the same news.
+        if read.is_none_or(|read| read > source.confirmed) {
+            source.confirmed = read.unwrap_or(source.last);
+            self.workers.send(index, ToWorker::OutputTaken(source.confirmed));
         }
     }
 
@@ -187,12 +205,8 @@ impl Machine {
     ) -> Result<Reply, String> {
         match request {
             OutputRequest::Read(id) => {
-                if let Some(reader) = self.output.readers.get_mut(&client)
-                    && let Some(last) = reader.unread.iter().position(|piece| piece.id == *id)
-                {
-                    reader.unread_bytes -=
-                        reader.unread.drain(..=last).map(|p| p.cost_bytes()).sum::<usize>();
-                    reader.kept_up_at = self.now;
+                if let Some(reader) = self.output.readers.get_mut(&client) {
+                    reader.read_up_to(*id, self.now);
                 }
                 self.confirm_all_output(CONFIRM_BYTES);
                 Ok(Reply::Done)

@@ -7,7 +7,6 @@ use std::{
         unix::{net::UnixStream, process::ExitStatusExt},
     },
     process::Command,
-    time::Duration,
 };
 
 use tokio::{
@@ -18,11 +17,10 @@ use tokio::{
 };
 use whimbrel_protocol::WorkerId;
 
-use crate::process::{linux, socket::watch};
-
-/// A batch system sends SIGTERM to each process of a job in turn. The daemon waits this long for its
-/// own, which excuses the executor's end.
-const SIGNAL_SPREAD: Duration = Duration::from_millis(300);
+use crate::{
+    process::{linux, socket::watch},
+    signals::SIGNAL_SPREAD,
+};
 
 pub(in crate::process) enum Life {
     Process(Box<Process>),
