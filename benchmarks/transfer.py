@@ -37,23 +37,15 @@ class Hosts:
         for name in self.names.values():
             ip("netns", "add", name)
             stack.callback(ip, "netns", "delete", name)
-        ip(
-            "-n",
-            self.names["a"],
-            "link",
-            "add",
-            "eth0",
-            "type",
-            "veth",
-            "peer",
-            "eth0",
-            "netns",
-            self.names["b"],
-        )
+        a, b = self.names.values()
+        ip("-n", a, "link", "add", "eth0", "type", "veth", "peer", "eth0", "netns", b)
         for host, name in self.names.items():
             ip("-n", name, "address", "add", f"{IPS[host]}/24", "dev", "eth0")
             ip("-n", name, "link", "set", "eth0", "up")
             ip("-n", name, "link", "set", "lo", "up")
+        # That takes up to a second, and until then UCX passes over the device.
+        while any("state UP" not in self.run(host, "ip", "link", "show", "eth0") for host in IPS):
+            time.sleep(0.05)
 
     def command(self, host: str, *args: object) -> list[str]:
         return ["ip", "netns", "exec", self.names[host], *map(str, args)]
@@ -120,7 +112,8 @@ def cluster(hosts: Hosts, engine: str, python: str, scheme: str, size_bytes: int
             worker = "worker", address, "--name", host, "--nthreads", 1, "--memory-limit", 8 * GIB
             stack.enter_context(hosts.running(host, command, *worker, "--no-dashboard", *flags))
         driver = json.dumps([engine, address, pem, size_bytes, repeat])
-        rates: list[float] = json.loads(hosts.run("a", python, __file__, "--drive", driver))
+        # UCX's warnings go to standard output too.
+        rates: list[float] = json.loads(hosts.run("a", python, __file__, "--drive", driver).splitlines()[-1])
     return rates
 
 
@@ -133,10 +126,11 @@ def drive(engine: str, address: str, pem: str, size_bytes: int, repeat: int) -> 
     def make(seed: int) -> Any:
         return np.arange(seed, seed + size_bytes // 8)
 
-    api, rates, held = importlib.import_module(engine), [], []
+    api, rates = importlib.import_module(engine), []
+    held: list[object] = []
     security = api.Security(tls_ca_file=pem, tls_client_cert=pem) if pem else None
     with api.Client(address, security=security) as client:
-        client.wait_for_workers(2)
+        client.wait_for_workers(2, timeout=60)
         client.submit(np.size, client.submit(np.ones, 1, workers=["a"]), workers=["b"]).result()
         for seed in range(1 + repeat):
             new = client.submit(make, seed, workers=["a"])

@@ -26,7 +26,7 @@ def planted_graph(rng: np.random.Generator) -> graph.Graph:
     inside = community[one] + COMMUNITIES * rng.integers(NODES // COMMUNITIES, size=len(one))
     other = np.where(rng.random(len(one)) < 0.8, inside, rng.integers(NODES, size=len(one)))
     x = 0.2 * rng.normal(size=(COMMUNITIES, FEATURES))[community] + rng.normal(size=(NODES, FEATURES))
-    data = {"x": x.astype(np.float32), "label": community}
+    data: dict[str, np.ndarray] = {"x": x.astype(np.float32), "label": community}
     return graph.Graph(np.concatenate([one, other]), np.concatenate([other, one]), node_data=data)
 
 

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import subprocess
 
-from conftest import require
+from conftest import require, wait_until
 
 
 def ip(*args):
@@ -75,4 +75,8 @@ def hosts(*names):
             ip("-n", host.namespace, "link", "set", "eth0", "up")
             ip("-n", host.namespace, "link", "set", "lo", "up")
             made.append(host)
+        # That takes up to a second, and until then UCX passes over the device.
+        for host in made:
+            showing = ["ip", "-n", host.namespace, "link", "show", "eth0"]
+            wait_until(lambda showing=showing: b"state UP" in subprocess.check_output(showing))
         yield made

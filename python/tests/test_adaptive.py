@@ -3,13 +3,14 @@
 import asyncio
 import os
 import signal
+import subprocess
 import time
 from pathlib import Path
 
 import pytest
 from conftest import wait_until
 
-from whimbrel import Adaptive, Client, LocalCluster
+from whimbrel import Adaptive, Client, LocalCluster, command
 
 QUICK = {"interval": "20ms", "wait_count": 5, "target_duration": "100ms"}
 
@@ -128,18 +129,71 @@ def test_a_worker_takes_its_size_and_deadline_from_slurm(daemons):
         client.wait_for_workers(1)
         [worker] = client.scheduler_info()["workers"].values()
         assert (worker["nthreads"], worker["memory_limit"]) == (1, 700 * 2**20)
-        assert "asks for 7000 s" in client.why(client.options(time_request=7000).submit(abs, -1))
+        # Similar requests share a queue, or thousands of them would make dispatch slow.
+        for seconds in (7000, 7200):
+            too_long = client.options(time_request=seconds).submit(abs, -seconds)
+            assert "asks for 7200 s" in client.why(too_long)
 
 
-def test_a_signal_to_all_of_a_workers_processes_charges_no_task(daemons, tmp_path):
+WAIT_FOR_FILE = ["sh", "-c", 'touch "$0.$$"; until [ -e "$0" ]; do sleep 0.01; done']
+
+
+@pytest.mark.parametrize(
+    "task", [wait_for_file, command([*WAIT_FOR_FILE, "{}"])], ids=["function", "command"]
+)
+def test_a_signal_to_all_of_a_workers_processes_charges_no_task(daemons, tmp_path, task):
     address = daemons.scheduler("--allowed-failures", 0).address
     first = daemons.worker(address)
     with Client(address) as client:
-        future = client.submit(wait_for_file, tmp_path / "go")
+        future = client.submit(task, tmp_path / "go")
         [started] = wait_until(lambda: list(tmp_path.glob("go.*")))
         for pid in (int(started.suffix[1:]), first.pid):
             os.kill(pid, signal.SIGTERM)
         assert first.wait(60) == 0
         (tmp_path / "go").touch()
         daemons.worker(address)
-        assert future.result() != int(started.suffix[1:])
+        future.result()
+        assert len(list(tmp_path.glob("go.*"))) == 2
+
+
+def test_a_task_whose_own_child_is_signalled_with_its_worker_is_not_charged(daemons, tmp_path):
+    address = daemons.scheduler().address
+    first, heir = (daemons.worker(address, "--name", name) for name in ("first", "heir"))
+    with Client(address) as client:
+        client.wait_for_workers(2)
+        value = client.scatter(b"x" * 100_000, workers=["first"])
+        line = [*WAIT_FOR_FILE, tmp_path / "go"]
+        future = client.submit(subprocess.check_call, line, workers=["first"], allow_other_workers=True)
+        [started] = wait_until(lambda: list(tmp_path.glob("go.*")))
+        # The worker stays for as long as nobody takes its result.
+        heir.send_signal(signal.SIGSTOP)
+        first.terminate()
+        wait_until(lambda: "closing_gracefully" in str(client.scheduler_info()["workers"]))
+        os.kill(int(started.suffix[1:]), signal.SIGTERM)
+        wait_until(lambda: not any(client.processing(["first"]).values()))
+        heir.send_signal(signal.SIGCONT)
+        (tmp_path / "go").touch()
+        assert (future.result(), len(value.result())) == (0, 100_000)
+
+
+def wait_as_a_rank(comm, path):
+    wait_for_file(path)
+    comm.barrier()
+    return os.getppid()
+
+
+def test_a_gang_goes_to_workers_with_the_time_and_starts_again_uncharged_when_one_leaves(daemons, tmp_path):
+    address = daemons.scheduler("--allowed-failures", 0).address
+    brief, first = (daemons.worker(address, "--lifetime", time) for time in ("10m", "2h"))
+    with Client(address) as client:
+        client.wait_for_workers(2)
+        gang = client.options(time_request="1h").gang(wait_as_a_rank, tmp_path / "go", size=2)
+        assert "workers that have too little time left" in client.why(gang)
+        second = daemons.worker(address)
+        wait_until(lambda: len(list(tmp_path.glob("go.*"))) == 2)
+        first.terminate()
+        assert first.wait(60) == 0
+        (tmp_path / "go").touch()
+        third = daemons.worker(address)
+        assert set(gang.result()) == {second.pid, third.pid}
+        assert brief.poll() is None

@@ -99,7 +99,7 @@ def test_a_wrong_secret_fails_at_once_and_says_so(daemons, monkeypatch):
         Client(scheduler.address, timeout="1 hour")
 
 
-@pytest.mark.parametrize("name", ["serializers", "heartbeat_interval", "extensions", "loop"])
+@pytest.mark.parametrize("name", ["serializers", "heartbeat_interval", "loop"])
 def test_what_is_not_supported_raises_by_name(cluster, name):
     with pytest.raises(NotImplementedError, match=name):
         Client(cluster, **{name: "given"})

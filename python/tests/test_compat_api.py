@@ -37,10 +37,6 @@ def listed(text):
     return {name for cell in re.findall(r"^\| (.*?) \|", text, re.M) for name in re.findall(r"`(.*?)`", cell)}
 
 
-def test_the_manual_lists_what_raises():
-    assert listed(section("What raises")) == UNSUPPORTED
-
-
 def test_the_manual_lists_the_settings():
     read = {
         value

@@ -148,9 +148,18 @@ def test_an_install_that_fails_says_why_and_is_not_kept(own_client, tmp_path):
     assert list(own_client.run(lambda dask_worker: len(dask_worker.plugins)).values()) == [0]
 
 
-def test_an_install_refuses_what_it_cannot_do():
-    with pytest.raises(NotImplementedError, match=r"PipInstall\(restart_workers=True\)"):
-        whimbrel.PipInstall(["a"], restart_workers=True)
+def test_an_install_can_restart_the_executors(own_client, tmp_path):
+    def install():
+        (tmp_path / str(os.getpid())).touch()
+
+    [before] = own_client.run(os.getpid).values()
+    own_client.register_plugin(whimbrel.InstallPlugin(install, restart_workers=True))
+    after = own_client.submit(os.getpid).result()
+    assert after != before
+    assert (tmp_path / str(before)).exists() and (tmp_path / str(after)).exists()
+
+
+def test_an_install_refuses_text_for_a_list():
     with pytest.raises(TypeError, match="packages must be a list"):
         whimbrel.CondaInstall("a")
 

@@ -51,7 +51,7 @@ def test_each_rank_has_a_fresh_process_that_knows_its_place_and_ends_with_it(cli
         names = ("WHIMBREL_RANK", "WHIMBREL_SIZE", "WHIMBREL_LOCAL_RANK")
         return (comm.rank, comm.size, comm.local_rank, *map(at_start.get, names), shared, own), os.getpid()
 
-    gang = client.gang(look, client.submit(abs, -7), per_rank="a b c".split())
+    gang = client.gang(look, client.submit(abs, -7), per_rank=["a", "b", "c"])
     seen, processes = zip(*gang.result(), strict=True)
     assert seen == tuple((rank, 3, rank, str(rank), "3", str(rank), 7, "abc"[rank]) for rank in range(3))
     assert len({*processes, *client.run(os.getpid).values()}) == 5
@@ -183,7 +183,7 @@ def test_a_time_limit_kills_ranks_that_take_no_notice(client):
             with contextlib.suppress(BaseException):
                 time.sleep(1000)
 
-    with pytest.raises(whimbrel.TimeLimitError, match="rank [01] of 2"):
+    with pytest.raises(whimbrel.TimeLimitError, match=r"rank [01] of 2"):
         client.options(time_limit=0.5).gang(stubborn, size=2).result()
 
 

@@ -3,8 +3,10 @@
 import asyncio
 import dataclasses
 import os
+import sys
 import threading
 import time
+import types
 import uuid
 
 import numpy as np
@@ -14,6 +16,7 @@ from conftest import wait_until
 
 import whimbrel
 from whimbrel import Client, wait
+from whimbrel._jobs.identity import of_function
 
 
 @pytest.fixture
@@ -116,6 +119,32 @@ def test_another_function_is_refused_until_the_job_is_forgotten(client, name):
     assert "forgotten" in repr(job)
     assert client.gather(client.job(name, lambda row: row + 2, range(3)).futures) == [2, 3, 4]
     assert client.gather(old) == [1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    ("source", "counts"),
+    [
+        ("rate = {}\ndef fit(row): return rate", True),
+        ("real = {}\ndef fit(row): return row.real", False),
+        ("PARAMS = dict(depth=[{}])\ndef fit(row): return PARAMS", True),
+        ("data = pathlib.Path('v{}')\ndef fit(row): return data", True),
+        ("step = functools.partial(pow, exp={})\ndef fit(row): return step(row)", True),
+        ("class Kind(enum.Enum): A = {}\ndef fit(row): return Kind.A.value", True),
+        ("class Net: _depth = {}\ndef fit(row): return Net._depth", True),
+        ("class Net:\n @functools.cached_property\n def n(_): return {}\ndef fit(row): return Net().n", True),
+    ],
+)
+@pytest.mark.parametrize("importable", [False, True])
+def test_what_a_function_uses_is_part_of_it(source, counts, importable, monkeypatch):
+    def identity(number):
+        module = types.ModuleType("model")
+        if importable:
+            monkeypatch.setitem(sys.modules, "model", module)
+        exec("import enum, functools, pathlib\n" + source.format(number), vars(module))
+        return of_function(module.fit)
+
+    assert identity(1) == identity(1)
+    assert (identity(1) != identity(2)) == counts
 
 
 def test_a_job_outlives_its_client_with_its_large_arguments(cluster, client, name):

@@ -165,12 +165,36 @@ def test_a_script_that_is_run_again_finds_its_job_unless_its_code_changed(cluste
     assert run(3, scale=2, bonus=20) == ["True", "True"]
 
 
+def test_a_worker_that_has_a_module_from_before_an_edit_runs_no_row(run_script):
+    source = """
+    import importlib, pathlib, sys, whimbrel
+
+    def write(body):
+        pathlib.Path("model.py").write_text(f"def fit(row):\\n    return {body}\\n")
+        importlib.invalidate_caches()
+        return importlib.reload(importlib.import_module("model")).fit
+
+    with whimbrel.Client(n_workers=1, dashboard_address=None) as client:
+        job = client.job("edited", write("6 // row"), [0, 2])
+        job.wait()
+        job.retry(fn=write("6 // max(row, 1)")).wait()
+        print(job.errors()[0].error)
+        client.restart()
+        print(client.gather(job.retry().futures))
+    """
+    said = run_script(source).stdout
+    assert "model.py was edited" in said and "client.restart()" in said and said.endswith("[6, 3]\n")
+
+
 def test_the_command_line_shows_and_changes_jobs(daemons, tmp_path):
     cluster = Cluster(daemons, tmp_path / "state")
     assert cluster.run("jobs") == "There are no jobs.\n"
     with Client(cluster.address) as client:
         job = client.job("numbers", int, ["1", "\x1b[2Jtwo", "three"])
         assert "waits for a worker" in cluster.run("why", "numbers-0@1", "--json")["why"]
+        assert cluster.run("why", "numbers").startswith(
+            '0 of the 3 rows of the job "numbers" have finished.\nnumbers-0@1 '
+        )
         assert cluster.run("cancel", "numbers") == "cancelled 3 of the 3 rows of numbers\n"
         cluster.add_worker()
         assert cluster.run("retry", "numbers", "--json")["affected"] == 3

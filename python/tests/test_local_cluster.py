@@ -173,7 +173,8 @@ def test_the_scheduler_file_is_private_and_leads_a_client_there(tmp_path):
     ("options", "error", "named"),
     [
         ({"security": "yes"}, TypeError, "security"),
-        ({"preload": ["x"]}, NotImplementedError, "preload"),
+        ({"preload": ["absent_module"]}, ModuleNotFoundError, "absent_module"),
+        ({"blocked_handlers": ["x"]}, NotImplementedError, "blocked_handlers"),
         ({"scheduler_kwargs": {"jupyter": True}}, NotImplementedError, "jupyter"),
         ({"nthread": 0}, NotImplementedError, "nthread"),
         ({"protocol": "ws"}, ValueError, "ws"),

@@ -85,6 +85,12 @@ def test_tasks_on_threads_of_one_executor_keep_their_own_output(far, capsys):
     assert sorted(capsys.readouterr().out.split()) == sorted("".join(expected).split())
 
 
+def test_a_line_that_native_code_leaves_open_is_its_tasks(client):
+    futures = client.map(lambda word: ctypes.CDLL(None).printf(word), [b"one", b"two", b"three"])
+    client.gather(futures)
+    assert [future.logs() for future in futures] == ["one", "two", "three"]
+
+
 def test_quick_tasks_that_write_to_the_descriptor_are_told_apart(client):
     def write(number):
         if number % 3 == 0:

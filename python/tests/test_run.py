@@ -109,13 +109,14 @@ def test_output_beyond_memory_and_logs_is_whole_for_a_late_reader(start, tmp_pat
 
 
 def test_a_failure_names_its_item_and_its_end(run):
-    script = "echo {}; case {} in 2) exit 3;; 3) kill -SEGV $$;; esac"
+    script = "echo {}; case {} in 2) printf open >&2; exit 3;; 3) kill -SEGV $$;; esac"
     code, stdout, stderr = run("run --array 1-4 -- sh -c", script)
     assert (code, sorted(stdout.split())) == (1, ["1", "2", "3", "4"])
     assert sorted(stderr.splitlines()) == [
         "error: 2 of 4 commands failed",
         'error: item "2": sh exited with code 3',
         'error: item "3": sh was killed by SIGSEGV',
+        "open",
     ]
 
 
@@ -150,6 +151,43 @@ def test_only_the_attempt_that_counts_is_on_standard_output(run):
     script = "if [ ! -e {} ]; then touch {}; echo early {}; exit 1; fi; [ {} = 2 ] || echo late {}"
     code, stdout, stderr = run("run --array 1-2 --retries 1 -- sh -c", script)
     assert (code, stdout, sorted(stderr.splitlines())) == (0, "late 1\n", ["early 1", "early 2"])
+
+
+def test_an_attempt_whose_worker_died_is_not_on_standard_output(daemons, start, tmp_path):
+    scheduler = daemons.scheduler()
+    worker = daemons.worker(scheduler.address)
+    script = "[ -e begun ] || { echo early; touch begun; sleep 1000; }"
+    process = start("run --name died --array 1-2 -- sh -c", script, at=scheduler.address)
+    wait_until(lambda: b"early" in start("logs died", at=scheduler.address).stdout.read())
+    kill_group(worker)
+    daemons.worker(scheduler.address)
+    assert (*process.communicate(), process.returncode) == (b"", b"early\n", 0)
+
+
+@pytest.mark.parametrize("loses_worker", [False, True])
+def test_output_that_a_killed_scheduler_held_is_repeated_or_missed(daemons, start, tmp_path, loses_worker):
+    flags = "--state-dir", tmp_path / "state", "--worker-timeout", "5s" if loses_worker else "60s"
+    scheduler = daemons.scheduler(*flags)
+    # The link cannot hold all of this, and the worker can.
+    script = "until [ -e go ]; do sleep 0.02; done; yes {} | head -c 3500000"
+    process = start("run --name held --array 1-2 -- sh -c", script, at=scheduler.address)
+    worker = daemons.worker(scheduler.address)
+    with whimbrel.Client(scheduler.address) as client:
+        wait_until(lambda: "held" in client.jobs and client.jobs["held"].info()["running"])
+        process.send_signal(signal.SIGSTOP)
+        (tmp_path / "go").touch()
+        client.jobs["held"].wait()
+    kill_group(scheduler)
+    if loses_worker:
+        kill_group(worker)
+        daemons.worker(scheduler.address)
+    daemons.scheduler(*flags, port=scheduler.address.rpartition(":")[2])
+    process.send_signal(signal.SIGCONT)
+    stdout, stderr = process.communicate()
+    if len(stdout) < 7_000_000:
+        assert process.returncode == 1 and b'item "2": its output was lost' in stderr and loses_worker
+    else:
+        assert (process.returncode, stderr, stdout.count(b"1\n")) == (0, b"", 1_750_000)
 
 
 def test_too_many_failures_cancel_the_rest(run, tmp_path):
@@ -191,10 +229,17 @@ def test_what_a_command_leaves_behind_ends_with_it(client):
 
 
 def test_a_reader_that_goes_away_ends_the_run(start):
-    process = start("run --array 1-1000000 -- echo {}")
+    process = start("run --array 1-50000 -- echo {}")
     process.stdout.readline()
     process.stdout.close()
     assert (process.wait(), process.stderr.read()) == (0, b"")
+
+
+def test_a_failure_counts_though_the_reader_goes_away(start):
+    process = start("run --array 1-100000 -- sh -c", "[ {} != 1 ] && echo {}")
+    assert b'item "1"' in process.stderr.readline()
+    process.stdout.close()
+    assert process.wait() == 1
 
 
 @pytest.mark.parametrize(
@@ -274,4 +319,11 @@ def test_python_runs_commands_as_tasks_and_jobs(client, tmp_path, capsys):
     job = client.job(tmp_path.name, whimbrel.command(["sh", "-c", "echo no {} >&2; exit {}"]), [0, 4])
     whimbrel.wait(job.futures)
     assert "exited with code 4" in str(job.futures[1].exception()) and job.futures[1].logs() == "no 4\n"
+    job.forget()
+
+
+def test_a_python_jobs_row_is_found_by_its_text(client, run, tmp_path):
+    job = client.job(tmp_path.name, print, ["a", "b"])
+    job.wait()
+    assert run(f"logs {job.name} --task b", at=client.scheduler_info()["address"]) == (0, "b\n", "")
     job.forget()

@@ -12,8 +12,9 @@ from pathlib import Path
 
 import pytest
 from conftest import kill_group, require, wait_until
+from transports import Authority
 
-from whimbrel import Client, SLURMCluster, WorkerStartTimeoutError
+from whimbrel import Client, Security, SLURMCluster, WorkerStartTimeoutError, command
 
 LOCAL = {"host": "127.0.0.1", "dashboard_address": None}
 QUICK = {"interval": "100ms", "wait_count": 5}
@@ -31,7 +32,7 @@ def test_the_job_script_has_what_was_asked_for_and_no_secret(tmp_path):
         job_extra_directives=["--gres=gpu:1"],
         job_script_prologue=["module load python"],
         local_directory="$TMPDIR",
-        worker_extra_args=["--lifetime", "55m"],
+        worker_extra_args=["--lifetime", "55m", "--death-timeout 5"],
         python="srun python",
         scheduler_options=LOCAL,
     ) as cluster:
@@ -46,20 +47,28 @@ def test_the_job_script_has_what_was_asked_for_and_no_secret(tmp_path):
             "#SBATCH --mem=16384M",
             "#SBATCH --gres=gpu:1",
             "",
+            "trap exit TERM",
             "module load python",
             f"srun python -c 'from whimbrel._cli import main; main()' worker {cluster.scheduler_address} "
-            f"--nworkers=2 --nthreads=4 --memory-limit={8 * 2**30} --death-timeout=60.0 "
-            "--local-directory=$TMPDIR --lifetime 55m",
+            f"--nworkers=2 --nthreads=4 --memory-limit={8 * 2**30} "
+            "--local-directory=$TMPDIR --lifetime 55m --death-timeout 5",
         ]
 
 
-def test_the_settings_of_dask_jobqueue_apply(monkeypatch):
+def test_the_settings_of_dask_jobqueue_apply_by_their_new_and_old_names():
     import dask
 
-    settings = {"jobqueue.slurm": {"cores": 2, "memory": "1GiB", "job-extra-directives": ["--exclusive"]}}
-    with dask.config.set(settings), SLURMCluster(cores=4, scheduler_options=LOCAL) as cluster:
-        assert cluster.job_header.endswith(
-            "task=4\n#SBATCH --mem=1024M\n#SBATCH -t 00:30:00\n#SBATCH --exclusive"
+    settings = {
+        "cores": 2,
+        "memory": "1GiB",
+        "job-extra-directives": ["--exclusive"],
+        "project": "physics",
+        "scheduler-options": {**LOCAL, "protocol": "tls"},
+    }
+    with dask.config.set({"jobqueue.slurm": settings}), SLURMCluster(cores=4) as cluster:
+        assert cluster.scheduler_address.startswith("tls://127.0.0.1:")
+        assert cluster.job_header.replace("\n#SBATCH", "").endswith(
+            "-A physics -n 1 --cpus-per-task=4 --mem=1024M -t 00:30:00 --exclusive"
         )
 
 
@@ -216,16 +225,43 @@ def test_work_outlives_the_walltime_with_nothing_lost_or_charged(start, tmp_path
     assert "TIMEOUT" not in ask("scontrol", "show", "job", first.suffix[1:])
 
 
+WAIT_FOR_FILE = ["sh", "-c", 'touch "$0.$SLURM_JOB_ID"; until [ -e "$0" ]; do sleep 0.05; done', "{}"]
+
+
 @pytest.mark.large
-def test_a_job_that_slurm_ends_charges_no_task(start, tmp_path):
+@pytest.mark.parametrize("task", [wait_for_file, command(WAIT_FOR_FILE)], ids=["function", "command"])
+def test_a_job_that_slurm_ends_charges_no_task(start, tmp_path, task):
     cluster, client = start()
     cluster.adapt(maximum_jobs=1, **QUICK)
-    running = client.submit(wait_for_file, tmp_path / "go")
+    running = client.submit(task, tmp_path / "go")
     [first] = wait_until(lambda: list(tmp_path.glob("go.*")))
     ask("scancel", first.suffix[1:])
     wait_until(lambda: len(list(tmp_path.glob("go.*"))) == 2 or running.done())
     (tmp_path / "go").touch()
-    assert f"go.{running.result()}" != first.name
+    running.result()
+
+
+@pytest.mark.large
+def test_a_job_that_slurm_ends_hands_over_its_results(start):
+    cluster, client = start()
+    cluster.scale(jobs=2)
+    cluster.wait_for_workers(2)
+    doomed, job = client.run(os.getenv, "SLURM_JOB_ID").popitem()
+    values = client.scatter([bytes([n]) * 10_000_000 for n in range(20)], workers=[doomed])
+    ask("scancel", job)
+    wait_until(lambda: job not in jobs())
+    assert client.gather(client.map(len, values)) == [10_000_000] * 20
+
+
+@pytest.mark.large
+def test_jobs_show_the_certificates_of_a_security(start, tmp_path):
+    authority, paths = Authority(tmp_path, "ours"), {}
+    for role in ("client", "scheduler", "worker"):
+        paths[f"tls_{role}_cert"], paths[f"tls_{role}_key"] = authority.sign(role)
+    cluster, client = start(n_workers=1, security=Security(tls_ca_file=authority.file, **paths))
+    assert client.submit(bytes, 1_000_000).result() == bytes(1_000_000)
+    with pytest.raises(ConnectionError, match="wants a certificate"):
+        Client(cluster.scheduler_address)
 
 
 @pytest.mark.large

@@ -11,12 +11,13 @@ from pathlib import Path
 import pytest
 from conftest import PATIENCE_S, kill_group, require, wait_until
 from network import hosts
+from transports import Authority
 
 from whimbrel import SSHCluster
 
 PRELUDE = """
 import os, sys, time
-from whimbrel import Client, SSHCluster
+from whimbrel import Client, Security, SSHCluster
 
 def start(*hosts, **options):
     options.setdefault("worker_options", {"nthreads": 1})
@@ -49,6 +50,7 @@ class Site:
         names = "".join(f"Host {server.name}\nHostName {server.ip}\n" for server in self.servers)
         (folder / "known").write_text(f"* {(folder / 'host.pub').read_text()}")
         rest = f"Host *\nIdentityFile {folder / 'user'}\nUserKnownHostsFile {folder / 'known'}\n"
+        names += f"Host behind\nHostName {self.servers[2].ip}\nProxyJump b\n"
         (folder / "config").write_text(f"{names}Host closed\nHostName {self.laptop.ip}\n{rest}")
 
         os.makedirs("/run/sshd", exist_ok=True)
@@ -136,6 +138,23 @@ def test_the_secret_is_on_no_command_line_and_all_ends_with_a_killed_script(site
         assert sum("tethered" in line for line in lines) >= 2
         assert not any(os.environ["WHIMBREL_SECRET"] in line for line in lines)
     assert not (site.folder / ".config").exists()
+
+
+def test_hosts_show_the_certificates_of_a_security_also_behind_a_jump_host(site):
+    authority = Authority(site.folder, "ours")
+    paths = {"tls_ca_file": str(authority.file)}
+    for role in ("client", "scheduler", "worker"):
+        paths[f"tls_{role}_cert"], paths[f"tls_{role}_key"] = map(str, authority.sign(role))
+    output = site.run(f"""
+        with start("a", "behind", security=Security(**{paths})) as cluster, Client(cluster) as client:
+            print(len(client.submit(bytes, 1_000_000).result()), *client.nthreads())
+            try:
+                Client(cluster.scheduler_address)
+            except ConnectionError as error:
+                print(error)
+    """)
+    assert output.startswith(f"1000000 tls://{site.servers[2].ip}:")
+    assert "wants a certificate" in output
 
 
 @pytest.mark.parametrize(

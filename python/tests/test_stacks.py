@@ -16,22 +16,22 @@ def functions(stack):
 
 @pytest.mark.parametrize("library", [ctypes.CDLL, ctypes.PyDLL], ids=["without the lock", "holding it"])
 def test_a_stuck_task_shows_its_stack_and_is_not_disturbed(client, tmp_path, library):
-    def stuck(descriptor):
+    def größe(descriptor):
         (tmp_path / "stuck").touch()
         # A signal would end this call early, with -1.
         return library(None).poll((ctypes.c_int * 2)(descriptor, 1), 1, 60_000)
 
     def outer():
-        return stuck(os.open(tmp_path / "fifo", os.O_RDWR))
+        return größe(os.open(tmp_path / "fifo", os.O_RDWR))
 
     os.mkfifo(tmp_path / "fifo")
     future = client.submit(outer)
     consumer = client.submit(abs, future)
     wait_until((tmp_path / "stuck").exists)
-    wait_until(lambda: client.why(future).endswith(", in stuck"))
+    wait_until(lambda: client.why(future).endswith(", in größe"))
     [(worker, stacks)] = client.call_stack(consumer).items()
     assert stacks.keys() == {future.key} and future.key in client.processing()[worker]
-    assert functions(stacks[future.key]) == ["outer", "stuck"]
+    assert functions(stacks[future.key]) == ["outer", "größe"]
     assert ".poll(" in stacks[future.key][1] and __file__ in stacks[future.key][1]
     assert client.call_stack() == client.call_stack(keys=[future.key]) == {worker: stacks}
 

@@ -12,18 +12,18 @@ if TYPE_CHECKING:
     from whimbrel._client import Client as Client
     from whimbrel._cluster.adaptive import Adaptive as Adaptive
     from whimbrel._cluster.local import LocalCluster as LocalCluster
+    from whimbrel._cluster.processes import SubprocessCluster as SubprocessCluster
     from whimbrel._cluster.scheduler import Scheduler as Scheduler
     from whimbrel._cluster.slurm import SLURMCluster as SLURMCluster
+    from whimbrel._cluster.spec import SpecCluster as SpecCluster
     from whimbrel._cluster.ssh import SSHCluster as SSHCluster
+    from whimbrel._cluster.status import Status as Status
     from whimbrel._cluster.worker import Nanny as Nanny
     from whimbrel._cluster.worker import Worker as Worker
     from whimbrel._compat.alias import install as install
     from whimbrel._compat.installing import CondaInstall as CondaInstall
     from whimbrel._compat.installing import InstallPlugin as InstallPlugin
     from whimbrel._compat.installing import PipInstall as PipInstall
-    from whimbrel._compat.names import Status as Status
-    from whimbrel._compat.names import TimeoutError as TimeoutError
-    from whimbrel._compat.names import sync as sync
     from whimbrel._coordination.locks import Lock as Lock
     from whimbrel._coordination.locks import MultiLock as MultiLock
     from whimbrel._coordination.locks import Semaphore as Semaphore
@@ -44,6 +44,7 @@ if TYPE_CHECKING:
     from whimbrel._errors import KilledWorker as KilledWorker
     from whimbrel._errors import MemoryLimitError as MemoryLimitError
     from whimbrel._errors import TimeLimitError as TimeLimitError
+    from whimbrel._errors import TimeoutError as TimeoutError
     from whimbrel._errors import VersionMismatchWarning as VersionMismatchWarning
     from whimbrel._errors import WorkerStartTimeoutError as WorkerStartTimeoutError
     from whimbrel._executor.nested import local_client as local_client
@@ -55,6 +56,7 @@ if TYPE_CHECKING:
     from whimbrel._future import futures_of as futures_of
     from whimbrel._gang.communicator import Communicator as Communicator
     from whimbrel._jobs.job import Job as Job
+    from whimbrel._loops import sync as sync
     from whimbrel._output.printing import print as print
     from whimbrel._output.printing import warn as warn
     from whimbrel._plugins import Environ as Environ
@@ -63,6 +65,7 @@ if TYPE_CHECKING:
     from whimbrel._plugins import UploadFile as UploadFile
     from whimbrel._plugins import WorkerPlugin as WorkerPlugin
     from whimbrel._progress import progress as progress
+    from whimbrel._rpc import rpc as rpc
     from whimbrel._security import Security as Security
     from whimbrel._waiting import as_completed as as_completed
     from whimbrel._waiting import fire_and_forget as fire_and_forget
@@ -124,6 +127,8 @@ _MODULES = {
     "LocalCluster": "_cluster.local",
     "SSHCluster": "_cluster.ssh",
     "SLURMCluster": "_cluster.slurm",
+    "SpecCluster": "_cluster.spec",
+    "SubprocessCluster": "_cluster.processes",
     "Adaptive": "_cluster.adaptive",
     "Scheduler": "_cluster.scheduler",
     "Worker": "_cluster.worker",
@@ -131,26 +136,18 @@ _MODULES = {
     "Security": "_security",
     "connect": "comm",
     "install": "_compat.alias",
-    "Status": "_compat.names",
-    "TimeoutError": "_compat.names",
+    "Status": "_cluster.status",
+    "TimeoutError": "_errors",
     "print": "_output.printing",
-    "sync": "_compat.names",
+    "sync": "_loops",
+    "rpc": "_rpc",
     "warn": "_output.printing",
     "__version__": "_core",
 }
 
 # Those of Dask that raise when used. A type checker does not see them.
 _MODULES |= dict.fromkeys(
-    (
-        "CompatibleExecutor",
-        "NannyPlugin",
-        "SpecCluster",
-        "SubprocessCluster",
-        "get_task_metadata",
-        "rpc",
-        "span",
-    ),
-    "_compat.unsupported",
+    ("CompatibleExecutor", "NannyPlugin", "get_task_metadata", "span"), "_compat.unsupported"
 )
 
 if not TYPE_CHECKING:

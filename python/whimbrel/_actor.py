@@ -94,9 +94,18 @@ class Actor:
     7
     """
 
-    def __init__(
+    def __init__(self, cls: type, address: str, key: Any, worker: Any = None) -> None:
+        """Another handle to the actor of that key, through the client of ``worker`` or the current one."""
+        client = _current.get_client() if worker is None else worker.client
+        found = Future(key, client)._wait_result(None)
+        if not isinstance(found, Actor) or not issubclass(found._cls, cls) or found._address != address:
+            raise ValueError(f"{key} is not an actor of the class {cls.__name__} at {address}")
+        self._attach(*found._details)
+
+    def _attach(
         self, cls: type, address: str, key: Any, identity: str, cluster: str, attributes: tuple[str, ...]
     ) -> None:
+        self._details = cls, address, key, identity, cluster, attributes
         self.key = key
         self._cls, self._address, self._identity = cls, address, identity
         self._cluster, self._attributes = cluster, attributes
@@ -141,13 +150,19 @@ class Actor:
     def __reduce__(self) -> tuple[Any, ...]:
         # A task that is given the handle keeps the actor until it has run.
         _core.carry(Future(self.key))
-        return Actor, (self._cls, self._address, self.key, self._identity, self._cluster, self._attributes)
+        return handle, self._details
 
     def __dask_tokenize__(self) -> object:
         return "whimbrel.Actor", self._identity
 
     def __repr__(self) -> str:
         return f"<Actor: {self._cls.__name__}, key={self.key}>"
+
+
+def handle(*details: Any) -> Actor:
+    actor = Actor.__new__(Actor)
+    actor._attach(*details)
+    return actor
 
 
 def _client_of(cluster: str) -> Client:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import errno
+from builtins import TimeoutError as TimeoutError
 from collections import Counter
 from concurrent.futures import CancelledError as CancelledError
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Self
 
 if TYPE_CHECKING:
     from whimbrel._future import Future, Key
@@ -45,14 +46,28 @@ class FuturesCancelledError(CancelledError):
 
 
 class KilledWorker(Exception):
-    """The task ended its process more often than is allowed. ``task`` is its key."""
+    """The task ended its process more often than ``allowed_failures``. ``task`` is its key.
 
-    def __init__(self, task: Key | None, message: str) -> None:
-        super().__init__(task, message)
-        self.task = task
+    ``last_worker`` is None in one that a cluster raises: a worker outlives the executor that crashed.
+    """
+
+    _message = "it crashed its process too often"
+
+    def __init__(
+        self, task: Key | None, last_worker: Any = None, allowed_failures: int | None = None
+    ) -> None:
+        super().__init__(task, last_worker, allowed_failures)
+        self.task, self.last_worker, self.allowed_failures = task, last_worker, allowed_failures
+
+    @classmethod
+    def _of(cls, task: Key | None, message: str) -> Self:
+        _, found, allowed = message.removesuffix(")").rpartition("allowed-failures is ")
+        error = cls(task, None, int(allowed) if found and allowed.isdigit() else None)
+        error._message = message
+        return error
 
     def __str__(self) -> str:
-        return _about(self.task, self.args[1])
+        return _about(self.task, self._message)
 
 
 class MemoryLimitError(KilledWorker, MemoryError):
@@ -112,9 +127,9 @@ def from_failure(
             "a call" if key is None else key, reason or _CANCEL_REASONS[kind], msg or detail
         )
     elif kind == "Crashed":
-        error = KilledWorker(culprit, message)
+        error = KilledWorker._of(culprit, message)
     elif kind == "Memory":
-        error = MemoryLimitError(culprit, message)
+        error = MemoryLimitError._of(culprit, message)
     elif kind == "DiskFull":
         error = OSError(errno.ENOSPC, _about(culprit, message))
     else:

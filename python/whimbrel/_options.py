@@ -93,6 +93,13 @@ def whole_number(value: Any, name: str, least: int, most: int = 2**31 - 1) -> in
     return number
 
 
+def require_pickle(owner: str, **families: Iterable[str] | None) -> None:
+    """Dask's lists of the serialisers that may be used must allow the one that is."""
+    for name, allowed in families.items():
+        if allowed is not None and "pickle" not in allowed:
+            raise NotImplementedError(f'{owner}({name}=...) must include "pickle": values are always pickled')
+
+
 def worker_names(workers: Workers) -> list[str]:
     """Addresses, names or hosts. None gives an empty list, which means any worker."""
     if workers is None:

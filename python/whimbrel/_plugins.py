@@ -59,6 +59,35 @@ class SchedulerPlugin:
         return None
 
 
+# Dask's hooks for what happens in Rust, where no plugin runs.
+_UNSEEN_HOOKS: dict[type, tuple[str, ...]] = {
+    WorkerPlugin: ("transition",),
+    SchedulerPlugin: (
+        *("transition", "update_graph", "restart", "add_client", "remove_client", "log_event"),
+        "valid_workers_downscaling",
+    ),
+}
+
+
+def name_of(plugin: object) -> str:
+    return getattr(plugin, "name", None) or f"{type(plugin).__name__}-{os.urandom(16).hex()}"
+
+
+def check(plugin: object, base: type) -> None:
+    """Raises unless it is a plugin of that kind, all of whose hooks can be called."""
+    if isinstance(plugin, type):
+        raise TypeError(f"a plugin is an instance\nhint: write {plugin.__name__}()")
+    if not isinstance(plugin, base):
+        raise TypeError(
+            f"a plugin inherits from WorkerPlugin or SchedulerPlugin, and {plugin!r} is no {base.__name__}"
+        )
+    if found := overrides(plugin, base, _UNSEEN_HOOKS[base]):
+        raise NotImplementedError(
+            f"{base.__name__}.{found[0]} is not supported: that happens in Rust, where no plugin runs\n"
+            f"hint: remove {', '.join(found)} from {type(plugin).__name__}"
+        )
+
+
 def overrides(plugin: object, base: type, hooks: Iterable[str]) -> list[str]:
     """Those of ``hooks`` that the plugin has, and not from ``base``."""
     return [hook for hook in hooks if getattr(type(plugin), hook, None) is not getattr(base, hook, None)]

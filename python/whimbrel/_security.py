@@ -27,9 +27,9 @@ class Security:
     """Certificates for ``tls://``, with Dask's arguments. Those left out come from its settings.
 
     Each of ``tls_ca_file``, ``tls_{client,scheduler,worker}_cert`` and ``..._key`` is the path of a PEM file,
-    or its text. A key may be in its certificate's file. Giving any implies ``require_encryption``, which makes
-    ``tls://`` the default and refuses ``tcp://`` and ``ucx://``. With no certificates, ``tls://`` verifies
-    both ends by the cluster's secret.
+    or its text. A key may be in its certificate's file. Giving any implies ``require_encryption``, which
+    makes ``tls://`` the default and refuses ``tcp://`` and ``ucx://``. With no certificates, ``tls://``
+    verifies both ends by the cluster's secret.
 
     >>> Security.temporary().require_encryption
     True

@@ -29,6 +29,13 @@ def already(value: T) -> Steps[T]:
     return value
 
 
+class Done:
+    """May be awaited, or not."""
+
+    def __await__(self) -> Generator[Any, None, None]:
+        return already(None)
+
+
 def run_blocking(steps: Steps[T], timeout: float | None = None) -> T:
     deadline = None if timeout is None else time.monotonic() + timeout
     try:

@@ -2,11 +2,13 @@
 //!
 //! A plan holds checked arguments. Starting it gives a handle to what then runs on the runtime.
 
+mod advisor;
 mod fleet;
 mod hosted;
 mod local;
 mod observer;
 mod scheduler;
+mod tracked;
 mod worker;
 
 use std::{ffi::OsString, fmt::Display, path::PathBuf};
@@ -17,6 +19,7 @@ use whimbrel_protocol::Address;
 pub(crate) use self::hosted::Hosted;
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<advisor::Advisor>()?;
     module.add_class::<fleet::FleetHandle>()?;
     module.add_class::<fleet::RemoteScheduler>()?;
     module.add_class::<fleet::Sizing>()?;

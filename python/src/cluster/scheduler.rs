@@ -23,6 +23,7 @@ pub(super) struct SchedulerPlan {
     credentials: Credentials,
     /// Where the dashboard may listen, in order of preference. With none there is no dashboard.
     dashboard_places: Vec<String>,
+    dashboard_prefix: String,
     state_dir: Option<PathBuf>,
     scheduler_file: Option<PathBuf>,
     allowed_failures: Option<u32>,
@@ -36,6 +37,7 @@ impl SchedulerPlan {
     fn config(&self, secret: &Secret, dashboard_address: Option<&String>) -> Config {
         let mut config = Config::new(self.address.clone(), secret.clone());
         config.dashboard_address = dashboard_address.cloned();
+        config.dashboard_prefix = self.dashboard_prefix.clone();
         config.state_dir = self.state_dir.clone();
         config.scheduler_file = self.scheduler_file.clone();
         config.allowed_failures = self.allowed_failures.unwrap_or(config.allowed_failures);
@@ -70,8 +72,8 @@ pub(super) fn duration(seconds: Option<f64>) -> PyResult<Option<Duration>> {
 impl SchedulerPlan {
     #[new]
     #[pyo3(signature = (
-        *, address, credentials,
-        dashboard_places, state_dir, scheduler_file, allowed_failures, worker_timeout_s, idle_timeout_s
+        *, address, credentials, dashboard_places, state_dir, scheduler_file, allowed_failures,
+        worker_timeout_s, idle_timeout_s, dashboard_prefix = String::new()
     ))]
     #[expect(clippy::too_many_arguments, reason = "Python passes them by keyword")]
     fn new(
@@ -83,11 +85,13 @@ impl SchedulerPlan {
         allowed_failures: Option<u32>,
         worker_timeout_s: Option<f64>,
         idle_timeout_s: Option<f64>,
+        dashboard_prefix: String,
     ) -> PyResult<Self> {
         Ok(Self {
             address: parse_listen_address(address)?,
             credentials: credentials.clone(),
             dashboard_places,
+            dashboard_prefix,
             state_dir,
             scheduler_file,
             allowed_failures,

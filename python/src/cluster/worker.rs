@@ -8,8 +8,8 @@ use pyo3::{
     prelude::*,
 };
 use whimbrel_cluster::Error;
-use whimbrel_protocol::{SchedulerFile, Secret, TaskId};
-use whimbrel_worker::{Builder, Worker, executor::Launcher, parse_memory_limit};
+use whimbrel_protocol::{Blob, SchedulerFile, Secret, TaskId};
+use whimbrel_worker::{Builder, Worker, parse_memory_limit};
 
 use super::{
     explain,
@@ -17,6 +17,7 @@ use super::{
     observer::Observer,
     parse_address, parse_listen_address,
     scheduler::duration,
+    tracked::Tracked,
 };
 use crate::{client::Operation, codec, credentials::Credentials, executor};
 
@@ -24,7 +25,7 @@ use crate::{client::Operation, codec, credentials::Credentials, executor};
 #[pyclass(frozen, module = "whimbrel._core")]
 #[derive(Clone)]
 pub(super) struct WorkerPlan {
-    launcher: Arc<dyn Launcher>,
+    launcher: Arc<Tracked>,
     pub(super) credentials: Credentials,
     #[pyo3(get)]
     slots: u32,
@@ -80,7 +81,7 @@ impl WorkerPlan {
             .map_err(|error| PyValueError::new_err(explain(&error, error.hint())))?;
         let (launcher, death_timeout) = (executor::launcher(py, processes)?, duration(death_timeout_s)?);
         Ok(Self {
-            launcher,
+            launcher: Arc::new(Tracked::new(launcher)),
             credentials: credentials.clone(),
             slots,
             memory_limit_bytes,
@@ -89,6 +90,11 @@ impl WorkerPlan {
             death_timeout,
             environment,
         })
+    }
+
+    /// Whether the worker of this id was started from this plan.
+    fn serves(&self, worker: &str) -> bool {
+        self.launcher.serves(worker)
     }
 
     /// Starts one worker by itself, for the scheduler at that address or else in that file. `place` is the
@@ -191,6 +197,15 @@ impl WorkerHandle {
             Some(Ok(bytes)) => (codec::decode_value(py, &bytes)?,).into_py_any(py),
             Some(Err(failure)) => Err(PyRuntimeError::new_err(failure.message.clone())),
             None => Ok(py.None()),
+        }))
+    }
+
+    /// The value of a call in its executor, which is not to raise.
+    fn call(&self, payload: &[u8]) -> PyResult<Operation> {
+        let (worker, payload) = (Arc::clone(self.worker.get()?), Blob::from(payload));
+        Ok(Operation::new(async move { worker.call(payload).await }, |py, outcome| {
+            let bytes = outcome.map_err(|failure| PyRuntimeError::new_err(failure.message.clone()))?;
+            codec::decode_value(py, &bytes)?.into_py_any(py)
         }))
     }
 

@@ -82,8 +82,8 @@ fn parse_thread(text: &str) -> Option<(u64, Vec<Frame>)> {
         let (file, rest) = text.strip_prefix("  File \"")?.rsplit_once("\", line ")?;
         let (line, function) = rest.split_once(" in ")?;
         Some(Frame {
-            function: function.into(),
-            file: file.into(),
+            function: unescape(function),
+            file: unescape(file),
             line: line.parse().unwrap_or(0),
             first_line: 0,
         })
@@ -92,4 +92,16 @@ fn parse_thread(text: &str) -> Option<(u64, Vec<Frame>)> {
     let mut frames: Vec<_> = frames.collect();
     frames.reverse();
     Some((ident, frames))
+}
+
+/// `faulthandler` writes what is not ASCII as Python's escapes, and a backslash as it is.
+fn unescape(text: &str) -> String {
+    let escaped = |part: &str| {
+        let (_, digits) = [('x', 2), ('u', 4), ('U', 8)].into_iter().find(|it| part.starts_with(it.0))?;
+        let letter = char::from_u32(u32::from_str_radix(part.get(1..=digits)?, 16).ok()?)?;
+        Some(format!("{letter}{}", &part[1 + digits..]))
+    };
+    let mut parts = text.split('\\');
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, part| text + &escaped(part).unwrap_or_else(|| format!("\\{part}")))
 }

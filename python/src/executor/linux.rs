@@ -1,14 +1,23 @@
 //! What only Linux's C libraries have: a say in `pthread_exit`, and a name for `stdout`.
 
-use std::{ffi::c_void, ptr, thread};
+use std::{
+    ffi::c_void,
+    ptr,
+    sync::atomic::{AtomicPtr, Ordering::Relaxed},
+    thread,
+};
 
 use pyo3::prelude::*;
 
 /// Room for a `_pthread_cleanup_buffer`, which is four words at most.
 type CleanupBuffer = [usize; 8];
 
+/// The C library's own `stdout`, which C++ keeps even once the variable names another.
+static LINE_BUFFERED: AtomicPtr<libc::FILE> = AtomicPtr::new(ptr::null_mut());
+
 unsafe extern "C" {
     static stdout: *mut libc::FILE;
+    fn __fpending(stream: *mut libc::FILE) -> usize;
     fn _pthread_cleanup_push(buffer: *mut CleanupBuffer, routine: extern "C" fn(*mut c_void), _: *mut c_void);
     fn _pthread_cleanup_pop(buffer: *mut CleanupBuffer, execute: libc::c_int);
 }
@@ -41,5 +50,18 @@ pub(super) fn run_past_exit(function: &Bound<'_, PyAny>) -> PyResult<()> {
 /// Native code's prints then appear as Python's do, and no kill loses them.
 pub(super) fn buffer_c_output_by_line() {
     // SAFETY: `stdout` is the C library's own stream, and with no buffer given it keeps its own.
-    unsafe { libc::setvbuf(stdout, ptr::null_mut(), libc::_IOLBF, 0) };
+    unsafe {
+        libc::setvbuf(stdout, ptr::null_mut(), libc::_IOLBF, 0);
+        LINE_BUFFERED.store(stdout, Relaxed);
+    }
+}
+
+/// Writes a line that native code has not ended, which would pass as the next task's.
+pub(super) fn flush_c_output(py: Python<'_>) {
+    let stream = || LINE_BUFFERED.load(Relaxed);
+    // SAFETY: the stream is a static of the C library's, which outlasts even `fclose`.
+    if !stream().is_null() && unsafe { __fpending(stream()) } > 0 {
+        // SAFETY: as above.
+        py.detach(|| unsafe { libc::fflush(stream()) });
+    }
 }

@@ -104,6 +104,7 @@ impl<'py> Slot<'_, 'py> {
             ),
             Err(error) => (Err(Arc::new(codec::encode_exception(py, &error))), None),
         };
+        super::linux::flush_c_output(py);
         if child_pipes::are_open() || !link.endpoint.is_output_settled() {
             py.detach(|| {
                 child_pipes::close();

@@ -3,13 +3,13 @@
 from whimbrel._client.collections import Collections
 from whimbrel._client.data import Data
 from whimbrel._client.extending import Extending
+from whimbrel._client.forwarding import Forwarding
 from whimbrel._client.jobs import Reviewing
 from whimbrel._client.lifecycle import Lifecycle
+from whimbrel._client.observing import Observing
 from whimbrel._client.queries import Queries
 from whimbrel._client.tasks import Submitting, Tasks
 from whimbrel._client.workers import Workers
-from whimbrel._compat.client import Compatible
-from whimbrel._compat.observing import Observing
 from whimbrel._compat.unsupported import UnsupportedClient
 from whimbrel._coordination.client import Coordinating
 from whimbrel._output.client import Inspecting
@@ -25,10 +25,10 @@ class Client(
     Observing,
     Inspecting,
     Extending,
-    Compatible,
     Workers,
     Watching,
     Queries,
+    Forwarding,
     Lifecycle,
     Coordinating,
     UnsupportedClient,  # type: ignore[misc]

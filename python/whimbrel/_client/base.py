@@ -8,12 +8,13 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from whimbrel import _core
-from whimbrel._options import Duration, seconds
+from whimbrel._options import Duration
 from whimbrel._steps import Steps, run_async, run_blocking
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
+    from whimbrel._loops import Loop
     from whimbrel._output.echo import Echo
 
 
@@ -34,9 +35,10 @@ class Base:
     _timeout: float
     # Whether some of its tasks are to outlive it.
     _leaves_tasks = False
-    # Where the client's methods are awaited: the user's loop, or one that `sync` started.
     _echo: Echo | None = None
+    # Where the client's methods are awaited: the user's loop, or one that `sync` started.
     _loop: AbstractEventLoop | None = None
+    _loop_view: Loop | None = None
 
     def __init__(self) -> None:
         self._own_loop: AbstractEventLoop | None = None
@@ -51,6 +53,16 @@ class Base:
         running = sys.modules["asyncio"]._get_running_loop()
         return running is loop or (self._asynchronous and not loop.is_running())
 
+    @property
+    def loop(self) -> Loop:
+        """The event loop on which the client is asynchronous. A blocking client starts one for this."""
+        from whimbrel._loops import Loop
+
+        loop = self._event_loop()
+        if self._loop_view is None or self._loop_view.asyncio_loop is not loop:
+            self._loop_view = Loop(loop)
+        return self._loop_view
+
     def sync(
         self,
         func: Callable[..., Any],
@@ -63,23 +75,13 @@ class Base:
 
         If the client is asynchronous here already, it returns something to await instead.
         """
-        import asyncio
-
-        timeout = seconds(callback_timeout, "callback_timeout")
-
-        async def call() -> Any:
-            async with asyncio.timeout(timeout):
-                return await func(*args, **kwargs)
+        from whimbrel import _loops
 
         if self.asynchronous if asynchronous is None else asynchronous:
-            return call()
-        if (loop := self._event_loop()) is asyncio._get_running_loop():
-            raise RuntimeError("sync cannot block the loop that it runs on\nhint: await the function instead")
-        outcome = asyncio.run_coroutine_threadsafe(call(), loop)
-        try:
-            return outcome.result()
-        finally:
-            outcome.cancel()
+            return _loops.timed(func, args, kwargs, callback_timeout)
+        return _loops.sync(
+            self._event_loop(), lambda: func(*args, **kwargs), callback_timeout=callback_timeout
+        )
 
     def _run(self, steps: Steps[Any], asynchronous: bool | None = None, timeout: float | None = None) -> Any:
         """The value of ``steps``, or a coroutine for it where the client is asynchronous."""
@@ -103,11 +105,7 @@ class Base:
         """Called once, before the connection closes. A mixin that extends it calls ``super()``."""
 
     def _event_loop(self) -> AbstractEventLoop:
-        import asyncio
-
-        def serve(loop: AbstractEventLoop) -> None:
-            with asyncio.Runner(loop_factory=lambda: loop):
-                loop.run_forever()
+        from whimbrel._loops import start_loop
 
         with self._loop_lock:
             if self._loop is None:
@@ -115,8 +113,7 @@ class Base:
                     from whimbrel._errors import ClosedClientError
 
                     raise ClosedClientError("the client is closed")
-                self._loop = self._own_loop = asyncio.new_event_loop()
-                threading.Thread(target=serve, args=(self._loop,), name="whimbrel-loop", daemon=True).start()
+                self._loop = self._own_loop = start_loop()
             return self._loop
 
     def _stop_own_loop(self) -> None:

@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-from whimbrel._client.data import Data
+from whimbrel._client.data import _SEQUENCES, Data
 from whimbrel._client.lifecycle import Lifecycle
+from whimbrel._compat import hooks
 from whimbrel._dask import default
+from whimbrel._future import Future
 from whimbrel._options import Duration, Workers
+from whimbrel._slots import without_slot
 
 if TYPE_CHECKING:
+    from whimbrel._client import Client
     from whimbrel._dask.graphs import Submitter
-
-_SEQUENCES = (list, tuple, set, frozenset)
 
 
 class Collections(Data, Lifecycle):
@@ -64,7 +66,7 @@ class Collections(Data, Lifecycle):
         if self.asynchronous if asynchronous is None else asynchronous:
             return gather()
         try:
-            with _without_slot():
+            with without_slot():
                 return self.gather(arrange(keys, futures), direct=direct, asynchronous=False)
         finally:
             release()
@@ -101,7 +103,7 @@ class Collections(Data, Lifecycle):
         result = futures if is_many else futures[0]
         if not sync:
             return result
-        with _without_slot():
+        with without_slot():
             return self.gather(result)
 
     def persist(
@@ -128,6 +130,23 @@ class Collections(Data, Lifecycle):
         if isinstance(collections, _SEQUENCES):
             return persist(submitter, list(collections), optimize_graph)
         return persist(submitter, [collections], optimize_graph)[0]
+
+    def normalize_collection(self, collection: Any) -> Any:
+        """An equal Dask collection, with futures in place of the tasks that the cluster has already."""
+        from dask.optimization import cull
+
+        graph = dict(collection.__dask_graph__())
+        known = self._connection.tasks(list(graph)).wait()
+        client = cast("Client", self)
+        keys = [task["key"] for task in known if task["status"] != "released"]
+        futures: dict[Any, Future[Any]] = {key: Future(key, client) for key in keys}
+        if not futures:
+            return collection
+        rebuild, arguments = collection.__dask_postpersist__()
+        # A dataframe is rebuilt from the results of its optimised form, and has nothing else to replace.
+        if hasattr(collection, "expr") and not hasattr(collection, "chunks"):
+            return client.persist(collection)
+        return rebuild(cull(graph | futures, collection.__dask_keys__())[0], *arguments)
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -167,25 +186,12 @@ class Collections(Data, Lifecycle):
 
     def _started(self) -> None:
         super()._started()
+        # Also a client that is not the default: `scheduler=client` needs the same locks.
+        hooks.claim(self._connection)
         if self._set_as_default:
             default.claim(self)
 
     def _closing(self) -> None:
         default.release(self)
+        hooks.release(self._connection)
         super()._closing()
-
-
-@contextlib.contextmanager
-def _without_slot() -> Iterator[None]:
-    """A task that waits for other tasks leaves its slot to them."""
-    from whimbrel import _core
-    from whimbrel._executor import worker
-
-    if not _core.holds_slot():
-        yield
-        return
-    worker.secede()
-    try:
-        yield
-    finally:
-        worker.rejoin()

@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from whimbrel import _core
 from whimbrel._client.workers import Workers
-from whimbrel._coordination.client import Coordinating
 from whimbrel._options import seconds
 from whimbrel._steps import Steps
 
@@ -20,19 +19,8 @@ if TYPE_CHECKING:
 
 _Statuses = dict[str, dict[str, Any]]
 
-_UNSEEN_BY_WORKER_PLUGINS = ("transition",)
-_UNSEEN_BY_SCHEDULER_PLUGINS = (
-    "transition",
-    "update_graph",
-    "restart",
-    "add_client",
-    "remove_client",
-    "log_event",
-    "valid_workers_downscaling",
-)
 
-
-class Extending(Workers, Coordinating):
+class Extending(Workers):
     def run_on_scheduler(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """Calls ``function`` on the scheduler's host, in a Python process that starts on first use.
 
@@ -58,18 +46,11 @@ class Extending(Workers, Coordinating):
         from whimbrel import _plugins
         from whimbrel._executor.plugins import add_to_scheduler
 
-        if isinstance(plugin, type):
-            raise TypeError(f"register_plugin takes an instance\nhint: write {plugin.__name__}()")
-        if name is None:
-            name = getattr(plugin, "name", None) or f"{type(plugin).__name__}-{os.urandom(16).hex()}"
+        name = _plugins.name_of(plugin) if name is None else name
         if isinstance(plugin, _plugins.SchedulerPlugin):
-            _refuse_hooks(plugin, _plugins.SchedulerPlugin, _UNSEEN_BY_SCHEDULER_PLUGINS)
+            _plugins.check(plugin, _plugins.SchedulerPlugin)
             return self._run(self._on_scheduler(_call(add_to_scheduler, name, plugin)))
-        if not isinstance(plugin, _plugins.WorkerPlugin):
-            raise TypeError(
-                f"a plugin inherits from WorkerPlugin or SchedulerPlugin, and {plugin!r} does not"
-            )
-        _refuse_hooks(plugin, _plugins.WorkerPlugin, _UNSEEN_BY_WORKER_PLUGINS)
+        _plugins.check(plugin, _plugins.WorkerPlugin)
         return self._run(self._on_workers(plugin, name))
 
     def register_worker_plugin(
@@ -103,14 +84,13 @@ class Extending(Workers, Coordinating):
             if name not in (yield from self._preparations()):
                 raise ValueError(f"The worker plugin {name} does not exist")
             # Removing it would tear it down too, but only log an error.
-            workers = [info for info in (yield from self._workers()) if info["runs_python"]]
-            outcomes = yield self._connection.call(
-                [info["contact"] for info in workers], _call(tear_down, name)
-            )
+            try:
+                workers = yield from self._call_each((yield from self._python_workers()), tear_down, name)
+            except Exception:
+                yield from self._unprepare(name)
+                raise
             yield from self._unprepare(name)
-            return _statuses(
-                {info["address"]: error for info, (_, error) in zip(workers, outcomes, strict=True)}
-            )
+            return _statuses(dict.fromkeys(workers))
 
         return self._run(steps())
 
@@ -193,16 +173,6 @@ def _statuses(errors: dict[str, BaseException | None]) -> _Statuses:
         if error is not None:
             raise error
     return {address: {"status": "OK"} for address in errors}
-
-
-def _refuse_hooks(plugin: object, base: type, hooks: tuple[str, ...]) -> None:
-    from whimbrel._plugins import overrides
-
-    if found := overrides(plugin, base, hooks):
-        raise NotImplementedError(
-            f"{base.__name__}.{found[0]} is not supported: that happens in Rust, where no plugin runs\n"
-            f"hint: remove {', '.join(found)} from {type(plugin).__name__}"
-        )
 
 
 def _refuse_nanny(method: str, nanny: bool | None) -> None:

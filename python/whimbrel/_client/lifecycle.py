@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from whimbrel import _core, _current
 from whimbrel._client.base import Base
 from whimbrel._compat.settings import CONNECT_TIMEOUT, SCHEDULER_ADDRESS, Settings
-from whimbrel._options import Duration, NoDefault, is_default, no_default, seconds
+from whimbrel._options import Duration, NoDefault, is_default, no_default, require_pickle, seconds
 from whimbrel._security import as_security, credentials, with_scheme
-from whimbrel._steps import Steps, already, run_blocking
+from whimbrel._steps import Done, Steps, run_blocking
 
 if TYPE_CHECKING:
     from asyncio import Task
@@ -48,12 +48,10 @@ class Lifecycle(Base):
         super().__init__()
         _refuse(
             heartbeat_interval=(heartbeat_interval, "the scheduler sends a heartbeat each second"),
-            serializers=(serializers, "values are always pickled"),
-            deserializers=(deserializers, "values are always pickled"),
-            extensions=(extensions, "subclass Client instead"),
             connection_limit=(connection_limit != _CONNECTION_LIMIT, "links to workers are pooled"),
             loop=(loop is not None and not _is_running(loop), "an asynchronous client uses the running loop"),
         )
+        require_pickle("Client", serializers=serializers, deserializers=deserializers)
         settings = Settings()
         settings.refuse_unsupported("client")
         if address is None and scheduler_file is None and not kwargs:
@@ -85,6 +83,7 @@ class Lifecycle(Base):
         self._asynchronous = asynchronous
         self._closed = False
         self._starting: Task[Self] | None = None
+        self.extensions = {name: make(self) for name, make in (extensions or {}).items()}
         if not asynchronous:
             self.start()
 
@@ -112,7 +111,7 @@ class Lifecycle(Base):
         """Lets go of all futures, and closes the local cluster if the client started it."""
         limit = _CLOSE_TIMEOUT_S if is_default(timeout) else seconds(timeout)
         if self._closed:
-            return _Done() if self.asynchronous else None
+            return Done() if self.asynchronous else None
         if self.asynchronous:
             return self._close_async(limit)
         try:
@@ -136,6 +135,26 @@ class Lifecycle(Base):
                 yield closing
 
         return self._run(steps(self.asynchronous))
+
+    def write_scheduler_file(self, scheduler_file: str | os.PathLike[str]) -> None:
+        """Writes a file, for its owner alone, by which clients and workers can find the scheduler."""
+        import json
+        import tempfile
+
+        if self.scheduler_file:
+            raise ValueError("Scheduler file already set")
+        contents = json.dumps(
+            {"address": self._address, "dashboard_link": self._connection.dashboard_link}, indent=2
+        )
+        descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(scheduler_file)))
+        try:
+            with open(descriptor, "w") as file:
+                file.write(contents)
+            os.replace(draft, scheduler_file)
+        except BaseException:
+            os.unlink(draft)
+            raise
+        self.scheduler_file = scheduler_file
 
     @contextlib.contextmanager
     def as_current(self) -> Iterator[None]:
@@ -209,9 +228,7 @@ class Lifecycle(Base):
             if self._asynchronous and _is_awaitable(self.cluster):
                 yield self.cluster
             self._address = self.cluster.scheduler_address
-        # Inside a task the worker's certificates serve, and the client's may be on another machine.
-        is_inside = not self._has_own_security and _core.Connection.works_for(str(self._address))
-        shown = None if is_inside else credentials(self.security, "client")
+        shown = self._credentials()
         if self.scheduler_file is not None:
             opening = _core.Connection.open_file(self, os.fspath(self.scheduler_file), self._timeout, shown)
         else:
@@ -222,6 +239,11 @@ class Lifecycle(Base):
             self._address = self._connection.address
             # What the workers have installed comes before this answer, and is warned of at once.
             yield self._connection.flush()
+
+    def _credentials(self) -> _core.Credentials | None:
+        # Inside a task the worker's certificates serve, and the client's may be on another machine.
+        is_inside = not self._has_own_security and _core.Connection.works_for(str(self._address))
+        return None if is_inside else credentials(self.security, "client")
 
     def _disconnect(self) -> Steps[None]:
         was_open, self._closed = self in _current.open_clients, True
@@ -252,13 +274,6 @@ class Lifecycle(Base):
         return closing if _is_awaitable(closing) else None
 
 
-class _Done:
-    """May be awaited, or not."""
-
-    def __await__(self) -> Generator[Any, None, None]:
-        return already(None)
-
-
 def _is_awaitable(value: object) -> bool:
     return hasattr(value, "__await__")
 
@@ -266,7 +281,9 @@ def _is_awaitable(value: object) -> bool:
 def _is_running(loop: Any) -> bool:
     import asyncio
 
-    return getattr(loop, "asyncio_loop", loop) is asyncio._get_running_loop()
+    from whimbrel._loops import unwrap
+
+    return unwrap(loop) is asyncio._get_running_loop()
 
 
 def _refuse(**arguments: tuple[object, str]) -> None:

@@ -5,30 +5,37 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
+from whimbrel import _core
 from whimbrel._client.lifecycle import Lifecycle
+from whimbrel._coordination.calls import ask, spell
+from whimbrel._coordination.client import Coordinating
 from whimbrel._future import Future, Key, futures_of
 from whimbrel._options import Workers, worker_names
-from whimbrel._steps import Steps, just, run_async, run_blocking
+from whimbrel._steps import Steps, just, run_blocking
 
 if TYPE_CHECKING:
+    from whimbrel._client import Client
     from whimbrel._core import _TaskInfo, _WorkerInfo
+    from whimbrel._rpc import rpc
 
 # A repr never waits longer than this for the scheduler.
 _REPR_PATIENCE_S = 1.0
 
 
-class Queries(Lifecycle):
+class Queries(Lifecycle, Coordinating):
     @property
     def dashboard_link(self) -> str | None:
         """The address of the dashboard with its token, or None if the scheduler serves none."""
         return getattr(self.cluster, "dashboard_link", None) or self._connection.dashboard_link
 
     @property
-    def scheduler(self) -> SchedulerHandle:
+    def scheduler(self) -> rpc:
         """The scheduler, as this client sees it."""
-        return SchedulerHandle(self)
+        from whimbrel._rpc import rpc
+
+        return rpc._of(cast("Client", self))
 
     def why(self, future: Future[Any] | Key, *, asynchronous: bool | None = None) -> Any:
         """A sentence on what the task of this future or key waits for, or how it ended."""
@@ -92,7 +99,7 @@ class Queries(Lifecycle):
 
         It is never awaited, also with an asynchronous client.
         """
-        info: dict[str, Any] = self._run(self._identity(n_workers), False)
+        info: dict[str, Any] = self._run(self._reported_identity(n_workers), False)
         return info
 
     def __repr__(self) -> str:
@@ -134,6 +141,17 @@ class Queries(Lifecycle):
                     keys[address].append(task["key"])
         return {address: tuple(found) for address, found in keys.items()}
 
+    def _reported_identity(self, n_workers: int) -> Steps[dict[str, Any]]:
+        """With what workers report for their ``metrics`` and ``startup_information``."""
+        info = yield from self._identity(n_workers)
+        workers = {report_name(address): worker for address, worker in info["workers"].items()}
+        if not workers:
+            return info
+        for [name], payload, _ in (yield from ask(self, "read", "metadata", [[name] for name in workers])):
+            facts, metrics = _core.loads(payload)
+            workers[name].update(facts, metrics=metrics | workers[name]["metrics"])
+        return info
+
     def _identity(self, n_workers: int) -> Steps[dict[str, Any]]:
         workers = yield from self._workers()
         shown = workers if n_workers < 0 else workers[:n_workers]
@@ -149,21 +167,9 @@ class Queries(Lifecycle):
         }
 
 
-class SchedulerHandle:
-    """What libraries ask of ``client.scheduler``. As in Dask, its methods are always awaited."""
-
-    def __init__(self, client: Queries) -> None:
-        self._client = client
-        self.address = client._address
-
-    async def identity(self, n_workers: int = -1) -> dict[str, Any]:
-        return await run_async(self._client._identity(n_workers))
-
-    async def who_has(self, keys: Iterable[Key] | None = None) -> dict[Key, tuple[str, ...]]:
-        return await run_async(self._client._who_has(None if keys is None else list(keys)))
-
-    def __repr__(self) -> str:
-        return f"<scheduler at {self.address!r}>"
+def report_name(address: str) -> str:
+    """The name in the scheduler's metadata under which that worker reports."""
+    return spell(("whimbrel-worker", address))
 
 
 def aliases(info: _WorkerInfo) -> set[str]:

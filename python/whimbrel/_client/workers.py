@@ -49,9 +49,7 @@ class Workers(Queries):
         payload = encode_call(function, args, kwargs, wait)
 
         def steps() -> Steps[dict[str, Any] | None]:
-            chosen = yield from self._named_workers(workers)
-            if workers is None:
-                chosen = [info for info in chosen if info["runs_python"]]
+            chosen = yield from self._python_workers() if workers is None else self._named_workers(workers)
             outcomes = yield self._connection.call([info["contact"] for info in chosen], payload)
             results = {}
             for info, (value, error) in zip(chosen, outcomes, strict=True):
@@ -130,6 +128,64 @@ class Workers(Queries):
                 raise TimeoutError(f"not every worker had restarted after {limit:g} s") from None
 
         return self._run(steps(), timeout=limit)
+
+    def restart_workers(
+        self,
+        workers: list[str],
+        timeout: Duration | NoDefault | None = no_default,
+        raise_for_error: bool = True,
+    ) -> Any:
+        """Replaces the executors of these workers, and gives "OK" or "timed out" for each as it was named.
+
+        Stored results stay. Tasks that were running run again, and are charged as for a crash.
+        """
+        from whimbrel._executor import restarting
+
+        names = worker_names(workers)
+        limit = _RESTART_TIMEOUTS * self._timeout if is_default(timeout) else seconds(timeout)
+
+        def steps() -> Steps[dict[str, str]]:
+            chosen = yield from self._named_workers(names)
+            done: set[str] = set()
+            try:
+                if not all((yield from self._call_each(chosen, restarting.has_process)).values()):
+                    raise ValueError("a worker with processes=False has no executor to restart")
+                yield from self._replace_executors(chosen, done)
+            except TimeoutError:
+                if raise_for_error:
+                    late = len(chosen) - len(done)
+                    raise TimeoutError(f"{late} of the workers had not restarted after {limit:g} s") from None
+            late_names = {name for info in chosen if info["address"] not in done for name in aliases(info)}
+            given = [workers] if isinstance(workers, str) else workers
+            return {name: "timed out" if str(name) in late_names else "OK" for name in given}
+
+        return self._run(steps(), timeout=limit)
+
+    def _replace_executors(self, infos: list[_WorkerInfo], done: set[str]) -> Steps[None]:
+        """Adds each worker's address to ``done`` once its new executor answers."""
+        from whimbrel._executor import restarting
+        from whimbrel._executor.calls import encode_call
+
+        # Each call fails, as its executor ends.
+        yield self._connection.call([info["contact"] for info in infos], encode_call(restarting.end, (), {}))
+        for info in infos:
+            done.update((yield from self._call_each([info], restarting.has_process)))
+
+    def _python_workers(self) -> Steps[list[_WorkerInfo]]:
+        return [info for info in (yield from self._workers()) if info["runs_python"]]
+
+    def _call_each(
+        self, infos: list[_WorkerInfo], function: Callable[..., Any], *args: object
+    ) -> Steps[dict[str, Any]]:
+        """What the call gives in each worker's executor, by address. The first error is raised."""
+        from whimbrel._executor.calls import encode_call
+
+        payload = encode_call(function, args, {})
+        outcomes = yield self._connection.call([info["contact"] for info in infos], payload)
+        for _, error in outcomes:
+            if error is not None:
+                raise error
+        return {info["address"]: _core.loads(value) for info, (value, _) in zip(infos, outcomes, strict=True)}
 
     def _named_workers(self, workers: _options.Workers) -> Steps[list[_WorkerInfo]]:
         """Like ``_workers``, but each name must be that of a worker."""

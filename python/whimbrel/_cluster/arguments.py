@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
+from whimbrel import _core
 from whimbrel._options import whole_number
 
 LOOPBACK = "127.0.0.1"
+WARNING = 30  # As in `logging`, which is slow to import.
 
 
 def refuse(owner: str, given: Mapping[str, object]) -> None:
@@ -41,6 +43,19 @@ def listen_address(protocol: str | None, host: str | None, port: int | str | Non
     if port and not place.endswith(f":{port}"):
         raise ValueError(f"host={host!r} and port={port!r} name different ports")
     return f"{scheme}://{place}"
+
+
+def chosen_host(host: str | None, interface: str | None) -> str | None:
+    if interface is None:
+        return host
+    if host is not None:
+        raise ValueError(f"give host={host!r} or interface={interface!r}, not both")
+    return _core.interface_host(interface)
+
+
+def show_logs(silence_logs: int | bool | None) -> None:
+    if silence_logs is not None and silence_logs is not True and silence_logs < WARNING:
+        _core.show_logs(verbose=0 < silence_logs < 20)
 
 
 def dashboard_place(address: str | int) -> str:

@@ -11,9 +11,11 @@ import whimbrel
 from whimbrel import _core
 from whimbrel._cluster.service import Handle, Service
 from whimbrel._options import seconds, size_bytes, whole_number
+from whimbrel._steps import Done
 
 if TYPE_CHECKING:
     from whimbrel import Adaptive, Client
+    from whimbrel._loops import Loop
 
 
 class GroupShape(NamedTuple):
@@ -30,6 +32,8 @@ class Cluster(Service[Handle]):
     security: Any = None
     _adaptive: Adaptive | None = None
     _most_groups = sys.maxsize
+    _loop: Loop | None = None
+    _owns_loop = False
 
     @property
     def scheduler_address(self) -> str:
@@ -107,6 +111,26 @@ class Cluster(Service[Handle]):
         return operation if timeout_s is None else asyncio.wait_for(operation, timeout_s)
 
     @property
+    def loop(self) -> Loop:
+        """The event loop of ``sync``: the one that was given, the running one, or else one of its own."""
+        import asyncio
+
+        from whimbrel._loops import Loop, start_loop
+
+        if self._loop is None:
+            self._owns_loop = not self.asynchronous
+            self._loop = Loop(start_loop() if self._owns_loop else asyncio.get_running_loop())
+        return self._loop
+
+    def _use_loop(self, loop: Any) -> None:
+        if loop is not None:
+            from whimbrel._loops import Loop, unwrap
+
+            if not unwrap(loop).is_running():
+                raise ValueError("the loop of a cluster must be running\nhint: leave loop out")
+            self._loop = Loop(unwrap(loop))
+
+    @property
     def called_from_running_loop(self) -> bool:
         """Whether the cluster is asynchronous, and this thread runs an event loop."""
         asyncio = sys.modules.get("asyncio")
@@ -121,15 +145,11 @@ class Cluster(Service[Handle]):
         **kwargs: Any,
     ) -> Any:
         """Runs the coroutine function to its end, or for an asynchronous cluster returns an awaitable."""
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
+        from whimbrel import _loops
 
-        call = asyncio.wait_for(func(*args, **kwargs), seconds(callback_timeout, "callback_timeout"))
         if self.asynchronous if asynchronous is None else asynchronous:
-            return call
-        # This thread may run a loop already, as in a notebook.
-        with ThreadPoolExecutor(1) as thread:
-            return thread.submit(asyncio.run, call).result()
+            return _loops.timed(func, args, kwargs, callback_timeout)
+        return _loops.sync(self.loop, lambda: func(*args, **kwargs), callback_timeout=callback_timeout)
 
     @property
     def scheduler_info(self) -> dict[str, Any]:
@@ -163,7 +183,14 @@ class Cluster(Service[Handle]):
     def close(self, timeout: float | str | None = None) -> Any:
         """Ends the scheduler, the workers and their processes."""
         closing = self._closing()
-        return self._close() if closing is None else self._finish(closing, timeout)
+        try:
+            return (
+                (Done() if self.asynchronous else None) if closing is None else self._finish(closing, timeout)
+            )
+        finally:
+            if self._owns_loop and self._loop is not None:
+                self._loop.add_callback(self._loop.asyncio_loop.stop)
+                self._loop = None
 
     def __enter__(self) -> Self:
         if self.asynchronous:

@@ -7,16 +7,15 @@ from collections.abc import Iterable
 from typing import Any
 
 from whimbrel import _core
-from whimbrel._cluster.arguments import count, refuse, shape
+from whimbrel._cluster.arguments import WARNING, chosen_host, count, refuse, shape, show_logs
 from whimbrel._cluster.base import Cluster, GroupShape
+from whimbrel._cluster.plan import WorkerPlan
 from whimbrel._cluster.scheduler import DEFAULT_DASHBOARD, Scheduler
-from whimbrel._cluster.worker import Nanny, Worker, plan_worker
+from whimbrel._cluster.worker import Nanny, Worker
 from whimbrel._compat.unsupported import UnsupportedLocalCluster
-from whimbrel._options import whole_number
+from whimbrel._options import seconds, whole_number
 from whimbrel._security import as_security
 from whimbrel._steps import Steps, run_async, run_blocking
-
-WARNING = 30  # As in `logging`, which is slow to import.
 
 
 class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # type: ignore[misc]
@@ -26,10 +25,10 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
     tasks in a process of its own, or with ``processes=False`` on threads of this one.
 
     ``n_workers`` and ``threads_per_worker`` default to a split of the CPUs that this process may use,
-    and ``memory_limit``, which is for each worker, to an equal share of its memory. Workers also take
-    ``resources``, ``local_directory``, ``death_timeout`` and ``env``, and ``scheduler_kwargs`` go to the
+    and ``memory_limit``, which is for each worker, to an equal share of its memory. Other keywords, such
+    as ``resources``, ``env`` and ``preload``, go to each worker, and ``scheduler_kwargs`` to the
     ``Scheduler``. The dashboard is on loopback unless its address names a host. If the default port is
-    taken, it takes a free one.
+    taken, it takes a free one. ``scheduler_info`` is always fresh, whatever ``scheduler_sync_interval`` is.
 
     With ``asynchronous=True``, awaiting the cluster starts it, and its methods return awaitables.
     """
@@ -64,25 +63,21 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         if processes is None:
             processes = worker_class is not Worker
         unsupported = {
-            "loop": loop,
             "start": start,
             "worker_dashboard_address": worker_dashboard_address,
-            "services": services,
-            "worker_services": worker_services,
-            "service_kwargs": service_kwargs,
             "blocked_handlers": blocked_handlers,
-            "interface": interface,
             "worker_class": None if worker_class is (Nanny if processes else Worker) else worker_class,
-            "scheduler_sync_interval": None if scheduler_sync_interval == 1 else scheduler_sync_interval,
         }
         refuse("LocalCluster", unsupported)
+        seconds(scheduler_sync_interval, "scheduler_sync_interval")
+        self._use_loop(loop)
         n_workers = count(n_workers, "n_workers")
         threads_per_worker = count(threads_per_worker, "threads_per_worker")
         self.name = name or os.urandom(4).hex()
         self.asynchronous = asynchronous
         self.processes = processes
 
-        host = ip or host
+        host = chosen_host(ip or host, interface)
         self.security = as_security(security)
         if (
             not (protocol or self.processes or scheduler_port or self.security.require_encryption)
@@ -90,27 +85,42 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         ):
             protocol = "inproc"
         place = {"host": host, "port": scheduler_port, "protocol": protocol, "security": self.security}
-        scheduler_kwargs = {**place, "dashboard_address": dashboard_address, **(scheduler_kwargs or {})}
+        served = {
+            "dashboard_address": dashboard_address,
+            "services": services,
+            "service_kwargs": service_kwargs,
+        }
+        scheduler_kwargs = {**place, **served, **(scheduler_kwargs or {})}
         self._scheduler = Scheduler(**scheduler_kwargs)
 
         self._size, threads = shape(_core.available_slots(), self.processes, n_workers, threads_per_worker)
         if self._size:
             worker_kwargs.setdefault("memory_limit", _core.available_memory_bytes() // self._size)
-        self._plan = plan_worker(
-            "LocalCluster",
-            processes=self.processes,
-            security=self.security,
-            nthreads=threads,
-            **worker_kwargs,
-        )
+        self._options = {"nthreads": threads, "services": worker_services, **worker_kwargs}
+        self._plan = WorkerPlan("LocalCluster", processes=processes, security=self.security, **self._options)
 
-        if silence_logs is not True and silence_logs < WARNING:
-            _core.show_logs(verbose=0 < silence_logs < 20)
+        show_logs(silence_logs)
         if not asynchronous:
-            self._adopt(self._launch().wait())
+            run_blocking(self._starting_steps())
 
     def _launch(self) -> _core.Operation[_core.ClusterHandle]:
-        return self._scheduler._plan.start_cluster(self._plan, self._size)
+        # The scheduler's plugins are to hear of every worker.
+        first = self._size if self._scheduler._extras is None else 0
+        return self._scheduler._plan.start_cluster(self._plan.core, first)
+
+    def _equip(self) -> Steps[None]:
+        if self._scheduler._extras is not None:
+            yield from self.scheduler._equip()
+            yield self._handle.scale(self._size)
+        yield from self._plan.check_extras(self._handle.workers())
+
+    def new_worker_spec(self) -> dict[int, dict[str, Any]]:
+        """A number that no worker has, with the class and options of one more, as for ``SpecCluster``."""
+        spec = {
+            "cls": Nanny if self.processes else Worker,
+            "options": {**self._options, "security": self.security},
+        }
+        return {max(self.workers, default=-1) + 1: spec}
 
     @property
     def scheduler(self) -> Scheduler:
@@ -147,10 +157,10 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         return self._finish(self._handle.scale(n))
 
     def _group_shape(self) -> GroupShape:
-        return GroupShape(1, self._plan.slots, self._plan.memory_limit_bytes)
+        return GroupShape(1, self._plan.core.slots, self._plan.core.memory_limit_bytes)
 
     def _resize(self, sizing: _core.Sizing | None) -> None:
-        self._handle.adapt(sizing, self._plan.slots)
+        self._handle.adapt(sizing, self._plan.core.slots)
 
     def _hold_size(self) -> None:
         self._resize(None)
@@ -190,5 +200,5 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
         if self._started is None or self._is_closed:
             return f"LocalCluster({self.name}, {'closed' if self._is_closed else 'not started'})"
         workers = len(self.workers)
-        size = f"workers={workers}, threads={workers * self._plan.slots}"
+        size = f"workers={workers}, threads={workers * self._plan.core.slots}"
         return f"LocalCluster({self.name}, {self.scheduler_address!r}, {size})"

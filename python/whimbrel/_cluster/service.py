@@ -7,10 +7,12 @@ import os
 from collections.abc import Generator
 from typing import TYPE_CHECKING, Any, Generic, Protocol, Self, TypeVar
 
+from whimbrel._cluster.status import Status
+from whimbrel._steps import Steps, run_async
+
 if TYPE_CHECKING:
     import asyncio
 
-    from whimbrel._compat.names import Status
     from whimbrel._core import Operation
 
 EXIT_TIMEOUT_S = 10
@@ -41,8 +43,6 @@ class Service(Generic[Handle]):
     @property
     def status(self) -> Status:
         """Whether it has been started or closed through this object."""
-        from whimbrel._compat.names import Status
-
         if self._is_closed:
             return Status.closed
         if self._started is not None:
@@ -64,8 +64,22 @@ class Service(Generic[Handle]):
         _running.discard(self)
         return None if self._started is None else self._started.close()
 
+    def _equip(self) -> Steps[None]:
+        """Finishes the start, once it has its handle."""
+        yield from ()
+
+    def _starting_steps(self) -> Steps[None]:
+        self._adopt((yield self._launch()))
+        try:
+            yield from self._equip()
+        except BaseException as error:
+            closing = self._closing()
+            if closing and isinstance(error, Exception):
+                yield closing
+            raise
+
     async def _start(self) -> None:
-        self._adopt(await self._launch())
+        await run_async(self._starting_steps())
         if self._is_closed:
             await self._close()
 
@@ -100,7 +114,7 @@ class Service(Generic[Handle]):
 
 
 @atexit.register
-def _close_all() -> None:
+def close_all() -> None:
     """Lets executors flush their output, and workers remove their folders."""
     for closing in [service._closing() for service in list(_running)]:
         if closing:

@@ -29,13 +29,15 @@ _DEFAULTS = {
     "name": "dask-worker",
 }
 # The names that dask-jobqueue has replaced, and still takes.
-_RENAMED = {
-    "project": "account",
-    "extra": "worker_extra_args",
-    "job_extra": "job_extra_directives",
-    "env_extra": "job_script_prologue",
-    "header_skip": "job_directives_skip",
+_OLD_NAMES = {
+    "account": "project",
+    "worker_extra_args": "extra",
+    "job_extra_directives": "job_extra",
+    "job_script_prologue": "env_extra",
+    "job_directives_skip": "header_skip",
 }
+# Slurm kills all that is left of a job when its script ends. With a trap, the shell waits for the worker.
+_OUTLAST_SIGTERM = "trap exit TERM"
 
 
 class SLURMCluster(ManagedCluster):
@@ -80,14 +82,20 @@ class SLURMCluster(ManagedCluster):
         nanny: bool = True,
         **others: Any,
     ) -> None:
-        renamed = {new: others.pop(old) for old, new in _RENAMED.items() if old in others}
+        renamed = {new: others.pop(old) for new, old in _OLD_NAMES.items() if old in others}
         refuse("SLURMCluster", {**others, "nanny": None if nanny else nanny})
         settings = Settings()
 
+        def configured(name: str) -> Any:
+            return settings.get(f"jobqueue.{config_name or 'slurm'}.{name.replace('_', '-')}")
+
         def setting(name: str, given: Any) -> Any:
-            key = f"jobqueue.{config_name or 'slurm'}.{name.replace('_', '-')}"
-            value = settings.get(key, renamed.get(name) if given is None else given)
-            if isinstance(value, str) and name in _RENAMED.values() and name != "account":
+            value = renamed.get(name) if given is None else given
+            if value is None:
+                value = configured(name)
+                if not value and name in _OLD_NAMES:
+                    value = configured(_OLD_NAMES[name])
+            if isinstance(value, str) and name in _OLD_NAMES and name != "account":
                 raise TypeError(f"{name} must be a list of strings, not the string {value!r}")
             return _DEFAULTS.get(name) if value is None else value
 
@@ -127,7 +135,7 @@ class SLURMCluster(ManagedCluster):
         lines += [f"#SBATCH {line}" for line in setting("job_extra_directives", job_extra_directives) or ()]
         self.job_header = "\n".join(lines)
         prologue = setting("job_script_prologue", job_script_prologue) or ()
-        self._opening = [setting("shebang", shebang), "", self.job_header, "", *prologue]
+        self._opening = [setting("shebang", shebang), "", self.job_header, "", _OUTLAST_SIGTERM, *prologue]
 
         interface = setting("interface", interface)
         options = {
@@ -141,22 +149,18 @@ class SLURMCluster(ManagedCluster):
         # As in dask-jobqueue these three are shell text, so that `$TMPDIR` or `srun python` work.
         self._python: str = setting("python", python) or shlex.quote(sys.executable)
         folder = setting("local_directory", local_directory)
-        self._arguments = [
-            shlex.join(flags(options)),
-            *flags(
-                {
-                    "local_directory": folder
-                    if folder is None or isinstance(folder, str)
-                    else shlex.quote(str(folder))
-                }
-            ),
-            *map(str, setting("worker_extra_args", worker_extra_args) or ()),
-        ]
+        if isinstance(folder, os.PathLike):
+            folder = shlex.quote(os.fspath(folder))
+        extra = list(map(str, setting("worker_extra_args", worker_extra_args) or ()))
+        # A flag may stand only once, and the user's wins.
+        taken = {word.partition("=")[0] for word in " ".join(extra).split()}
+        own = [*map(shlex.quote, flags(options)), *flags({"local_directory": folder})]
+        self._arguments = [*(word for word in own if word.partition("=")[0] not in taken), *extra]
 
         scheduler = {
             "protocol": protocol,
             "dashboard_address": DEFAULT_DASHBOARD,
-            **(scheduler_options or {}),
+            **(setting("scheduler_options", scheduler_options) or {}),
         }
         interface = scheduler.pop("interface", None) or interface
         scheduler.setdefault("host", _core.interface_host(interface) if interface else "0.0.0.0")

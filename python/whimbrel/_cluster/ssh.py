@@ -81,7 +81,8 @@ class SSHCluster(ManagedCluster):
         if "name" in self._worker_options:
             raise ValueError("workers are named after their cluster\nhint: give SSHCluster(name=...)")
         given = {_SCHEDULER_FLAGS.get(key, key): value for key, value in (scheduler_options or {}).items()}
-        given["no_dashboard"] = given.get("dashboard") is False or given.get("dashboard_address", "") is None
+        if given.get("dashboard") is False or given.get("dashboard_address", "") is None:
+            given["no_dashboard"] = True
         self._scheduler_options = {"port": 0, **given}
         if not asynchronous:
             run_blocking(self._starting_steps())
@@ -89,14 +90,10 @@ class SSHCluster(ManagedCluster):
     def _open(self) -> Steps[_core.FleetHandle]:
         options = self._scheduler_options
         is_alone = all(host == self._head[0] for host, _, _ in self._logins)
-        # Workers on other hosts cannot dial a scheduler that listens on loopback.
-        fallback = (
-            None
-            if options.get("host") or options.get("interface")
-            else "127.0.0.1"
-            if is_alone
-            else "0.0.0.0"
-        )
+        fallback = None
+        if not (options.get("host") or options.get("interface")):
+            # Workers on other hosts cannot dial a scheduler that listens on loopback.
+            fallback = "127.0.0.1" if is_alone else "0.0.0.0"
         arguments = flags({**self._tls_options("scheduler"), **options})
         scheduler = yield _core.RemoteScheduler.start(self._head, arguments, fallback)
         closing = scheduler.close

@@ -24,7 +24,11 @@ SUBMODULES = frozenset(
         *("diagnostics", "diagnostics.plugin", "diagnostics.progressbar", "diagnostics.task_stream"),
     }
 )
-_PUBLIC = sorted(whimbrel._MODULES.keys() - {"__version__", "install", "native"})
+_ONLY_OURS = {
+    *("CollectiveError", "Communicator", "Job", "MemoryLimitError", "SLURMCluster", "TimeLimitError"),
+    *("__version__", "command", "install", "native"),
+}
+_PUBLIC = sorted(whimbrel._MODULES.keys() - _ONLY_OURS)
 
 _lock = threading.RLock()
 

@@ -19,17 +19,13 @@ from whimbrel._plugins import SchedulerPlugin, WorkerPlugin
 class InstallPlugin(SchedulerPlugin):
     """Calls ``install_fn`` on the scheduler's host, then in every executor before its next task.
 
-    The calls on one host take turns, and each must do no harm when it is repeated.
+    The calls on one host take turns, and each must do no harm when it is repeated. With
+    ``restart_workers``, the executors that are there are then replaced, as by ``Client.restart_workers``.
     """
 
     idempotent = True
 
     def __init__(self, install_fn: Callable[[], None], restart_workers: bool) -> None:
-        if restart_workers:
-            raise NotImplementedError(
-                f"{type(self).__name__}(restart_workers=True) is not supported\n"
-                "hint: register the plugin without it, then call client.restart()"
-            )
         if not callable(install_fn):
             raise TypeError(f"install_fn={install_fn!r} must be callable")
         self._install_fn = install_fn
@@ -39,7 +35,10 @@ class InstallPlugin(SchedulerPlugin):
     def start(self, scheduler: Any) -> None:
         on_workers = _InstallOnWorkers(self._install_fn)
         on_workers.setup(scheduler)
-        scheduler._executor.client().register_plugin(on_workers, self.name)
+        client = scheduler._executor.client()
+        client.register_plugin(on_workers, self.name)
+        if self.restart_workers:
+            client._run(client._replace_executors(client._run(client._python_workers()), set()))
 
 
 class PipInstall(InstallPlugin):

@@ -6,16 +6,17 @@ import contextlib
 import threading
 import uuid
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from joblib import parallel_config
 from joblib.parallel import AutoBatchingMixin, ParallelBackendBase
 
 import whimbrel
-from whimbrel import _core, _current
+from whimbrel import _current
 from whimbrel._codec.functions import funcname
 from whimbrel._codec.sizes import estimate_size
+from whimbrel._slots import without_slot
 
 # An argument of this size is sent once for each `Parallel` call, and not once for each batch.
 _SHARED_BYTES = 100_000
@@ -119,16 +120,8 @@ class Backend(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
     def terminate(self) -> None:
         self.reset_batch_stats()
 
-    @contextlib.contextmanager
-    def retrieval_context(self) -> Iterator[None]:
-        """A task that waits for its own batches leaves its slot to them."""
-        if holds_slot := _core.holds_slot():
-            whimbrel.secede()
-        try:
-            yield
-        finally:
-            if holds_slot:
-                whimbrel.rejoin()
+    def retrieval_context(self) -> contextlib.AbstractContextManager[None]:
+        return without_slot()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Backend, ()

@@ -30,7 +30,7 @@ _DEFAULTS = {
     PRE_SPAWN_ENVIRON: {},
 }
 
-_PRELOAD_HINT = "register a plugin instead"
+_PRELOAD_HINT = "pass preload= in Python, or register a plugin"
 # Going on without these would change what a program does, or who can read its data.
 REFUSED = {
     "distributed.client.security-loader": "give the client a Security",
@@ -70,9 +70,9 @@ class Settings:
         return None if value is _ABSENT or self._is_default(name, value) else value
 
     def refuse_unsupported(self, *parts: str) -> None:
-        """Raises if a refused setting is set under ``distributed.comm``, or under one of ``parts``."""
+        """Raises if a refused setting is set under one of these ``parts`` of ``distributed``."""
         for name, reason in REFUSED.items():
-            if name.split(".")[1] in ("comm", *parts) and self.get(name):
+            if name.split(".")[1] in parts and self.get(name):
                 raise NotImplementedError(f"Dask's setting {name} is not supported: {reason}")
 
     def executor_environment(self) -> dict[str, str]:

@@ -4,32 +4,21 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
-_DEPLOY = "use LocalCluster, SSHCluster or SLURMCluster, or start `whimbrel scheduler` and `whimbrel worker`"
-_SCALE = "use LocalCluster.scale"
-_WHY = "client.why(future) says what a task waits for, and client.scheduler_info() how workers stand"
-_WIRE = "Whimbrel has a protocol of its own"
-
 # Each name with its hint. A capital makes it a class, so that it can be subclassed.
 NAMES = {
     "CompatibleExecutor": "use Client, or client.get_executor()",
     "NannyPlugin": "use a WorkerPlugin: the process that owns an executor is Rust",
-    "SpecCluster": _DEPLOY,
-    "SubprocessCluster": _DEPLOY,
     "get_task_metadata": "tasks carry no metadata; get_task_stream gives their keys, workers and times",
-    "rpc": _WIRE,
     "span": "use a named client.job, or performance_report around the block",
 }
 
 CLIENT = {
     "amm": "use replicate, rebalance and retire_workers",
-    "restart_workers": "use restart, or retire_workers",
 }
 
 LOCAL_CLUSTER = {
     "from_name": "connect with Client(address)",
-    "loop": "use client.loop",
-    "new_worker_spec": _SCALE,
-    "start_worker": _SCALE,
+    "start_worker": "use LocalCluster.scale",
 }
 
 

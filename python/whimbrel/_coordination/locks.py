@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Generator, Iterable
 from typing import TYPE_CHECKING, Any, Self
 
-from whimbrel import _core
+from whimbrel import _core, _current
 from whimbrel._coordination.calls import Shared, ask, finish, fresh_name, spell
 from whimbrel._options import Duration, seconds
 from whimbrel._steps import Steps, run_async
@@ -80,6 +80,20 @@ class _Leased(Shared):
         await run_async(self._release())
 
 
+def _named_client(scheduler_rpc: Any, loop: Any) -> Client | None:
+    """Dask's way to choose a client is by its ``scheduler``, its ``loop``, or both."""
+    if scheduler_rpc is None and loop is None:
+        return None
+    for client in [_current.find_client(), *_current.open_clients[::-1]]:
+        if (
+            client is not None
+            and (scheduler_rpc is None or getattr(scheduler_rpc, "_client", None) is client)
+            and (loop is None or getattr(loop, "asyncio_loop", loop) is client._loop)
+        ):
+            return client
+    raise ValueError("scheduler_rpc and loop must be client.scheduler and client.loop of one open client")
+
+
 def _patience(blocking: bool, timeout: Duration | None) -> float | None:
     if not blocking and timeout is not None:
         raise ValueError("can't specify a timeout for a non-blocking call")
@@ -102,12 +116,7 @@ class Semaphore(_Leased):
         self, max_leases: int = 1, name: Any = None, scheduler_rpc: Any = None, loop: Any = None
     ) -> None:
         super().__init__()
-        for argument, value in {"scheduler_rpc": scheduler_rpc, "loop": loop}.items():
-            if value is not None:
-                raise NotImplementedError(
-                    f"{type(self).__name__}({argument}=...) is not supported\n"
-                    "hint: first use it inside `with client.as_current():` to choose its client"
-                )
+        self._given = _named_client(scheduler_rpc, loop)
         if operator.index(max_leases) < 0:
             raise ValueError(f"max_leases={max_leases!r} is negative")
         self.max_leases = max_leases

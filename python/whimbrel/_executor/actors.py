@@ -56,14 +56,14 @@ class Housing:
         self._details = type(instance), worker.address, self.key, self.identity, cluster, attributes
 
     def handle(self) -> Actor:
-        from whimbrel._actor import Actor
+        from whimbrel._actor import handle
 
-        return Actor(*self._details)
+        return handle(*self._details)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        from whimbrel._actor import Actor
+        from whimbrel._actor import handle
 
-        return Actor, self._details
+        return handle, self._details
 
 
 class _Stream:

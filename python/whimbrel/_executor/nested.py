@@ -7,9 +7,9 @@ import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from whimbrel import _core
 from whimbrel._client import Client
-from whimbrel._executor.worker import get_worker, rejoin, secede
+from whimbrel._executor.worker import get_worker
+from whimbrel._slots import without_slot
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -50,19 +50,8 @@ def worker_client(timeout: Duration | None = None, separate_thread: bool = True)
     ...         return sum(inner.gather(inner.map(abs, numbers)))
     """
     client = get_worker()._executor.client(timeout)
-    if not (separate_thread and _core.holds_slot()):
+    with without_slot() if separate_thread else contextlib.nullcontext():
         yield client
-        return
-    secede()
-    try:
-        yield client
-    except _core.Interrupted:
-        # A task that is being stopped must not wait for a slot.
-        raise
-    except BaseException:
-        rejoin()
-        raise
-    rejoin()
 
 
 def local_client(

@@ -19,7 +19,8 @@ from whimbrel._client.queries import describe_worker
 from whimbrel._cluster.records import TaskState, WorkerState
 from whimbrel._executor import take_over_streams
 from whimbrel._executor.host import Host
-from whimbrel._plugins import SchedulerPlugin, overrides
+from whimbrel._executor.worker import host_of
+from whimbrel._plugins import SchedulerPlugin, check, name_of, overrides
 from whimbrel._steps import run_blocking
 
 # How often the workers are listed, while a plugin wants to hear of their coming and going.
@@ -71,6 +72,16 @@ class SchedulerProxy:
             self._folder = tempfile.mkdtemp(prefix="whimbrel-scheduler-")
             atexit.register(shutil.rmtree, self._folder, ignore_errors=True)
         return self._folder
+
+    @property
+    def ip(self) -> str:
+        """The host in its address."""
+        return host_of(self.address)
+
+    def add_plugin(self, plugin: SchedulerPlugin, *, name: str | None = None) -> None:
+        """As ``Client.register_plugin``."""
+        check(plugin, SchedulerPlugin)
+        self._executor.add_plugin(name or name_of(plugin), plugin)
 
     def identity(self, n_workers: int = -1) -> dict[str, Any]:
         return run_blocking(self._executor.client()._identity(n_workers)) | {"address": self.address}

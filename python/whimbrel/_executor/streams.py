@@ -22,7 +22,7 @@ class _Attributed(io.BufferedIOBase):
         self._descriptor, self.name = descriptor, name
 
     @property
-    def raw(self) -> _Attributed:  # type: ignore[override]
+    def raw(self) -> _Attributed:
         return self
 
     def write(self, data: Any) -> int:

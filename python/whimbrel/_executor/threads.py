@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 
@@ -14,6 +15,7 @@ from whimbrel._imports import when_imported
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Coroutine
+    from concurrent.futures import ThreadPoolExecutor
     from typing import Any
 
     from whimbrel._executor.actors import Stage
@@ -21,6 +23,8 @@ if TYPE_CHECKING:
 
 # A worker gives its executor 4,096 tasks at most, so with more waiting, what they wait for never starts.
 MOST_SECEDED = 4000
+# Names the file from which an executor process reads its worker's extras.
+EXTRAS_VARIABLE = "WHIMBREL_WORKER_EXTRAS"
 
 
 class Executor(Host):
@@ -33,6 +37,8 @@ class Executor(Host):
         super().__init__(self.worker.scheduler.address, [], owns_process)
         # Where its actors live, once it has any.
         self.stage: Stage | None = None
+        # The user's own pool, if its threads are to be the slots.
+        self.pool: ThreadPoolExecutor | None = None
         self._extra_threads = 0
 
     def serve(self) -> bool:
@@ -49,8 +55,12 @@ class Executor(Host):
             __import__("whimbrel._codec.functions")
             __import__("whimbrel._codec.by_value")
             __import__("faulthandler")
+        self._adopt_extras()
         for _ in range(self.worker.nthreads):
-            self.start_thread("slot", self._run_slot)
+            if self.pool is None:
+                self.start_thread("slot", self._run_slot)
+            else:
+                self.pool.submit(self._run_pooled_slot)
         self.start_thread("sampler", _core.sample_stacks, self.link, self.owns_process)
         try:
             return self.link.serve(self._on_call, self._on_serialise)
@@ -78,6 +88,17 @@ class Executor(Host):
         sys.excepthook(*sys.exc_info())
         if self.owns_process:
             _core.exit_executor(1)
+
+    def _adopt_extras(self) -> None:
+        path = os.environ.pop(EXTRAS_VARIABLE, None) if self.owns_process else None
+        if path or (not self.owns_process and "whimbrel._executor.extras" in sys.modules):
+            from whimbrel._executor.extras import adopt
+
+            adopt(self, path)
+
+    def _run_pooled_slot(self) -> None:
+        self._enter_thread()
+        self._run_slot()
 
     def _enter_thread(self) -> None:
         worker.bind_thread(self.worker)

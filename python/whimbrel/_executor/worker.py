@@ -68,8 +68,7 @@ class TaskWorker:
     @property
     def ip(self) -> str:
         """The host in its address."""
-        scheme, _, place = self.address.partition("://")
-        return "127.0.0.1" if scheme in ("unix", "inproc") else place.rpartition(":")[0].strip("[]")
+        return host_of(self.address)
 
     @property
     def client(self) -> Client:
@@ -109,6 +108,11 @@ class TaskWorker:
 
     def __repr__(self) -> str:
         return f"<Worker {self.address!r}, name: {self.name}, threads: {self.nthreads}>"
+
+
+def host_of(address: str) -> str:
+    scheme, _, place = address.partition("://")
+    return "127.0.0.1" if scheme in ("unix", "inproc") else place.rpartition(":")[0].strip("[]")
 
 
 def bind_thread(worker: TaskWorker) -> None:

@@ -58,7 +58,10 @@ class Ganging:
         check_framework(framework, topology)
         ranks = _arguments(args, size, per_rank)
         options = self._task_options(workers, resources, retries, priority, False, False)
-        return _core.submit_gang(self._connection, fn, ranks, options, bool(spread), topology, framework)
+        gang: Future[list[T]] = _core.submit_gang(
+            self._connection, fn, ranks, options, bool(spread), topology, framework
+        )
+        return gang
 
 
 def _arguments(args: tuple[Any, ...], size: int | None, per_rank: Any) -> list[tuple[Any, ...]]:

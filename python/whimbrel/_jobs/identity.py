@@ -7,11 +7,13 @@ numbers, the order of sets, and an id that each process gives a script's classes
 from __future__ import annotations
 
 import copyreg
+import dis
+import enum
 import functools
 import hashlib
 import sys
 from collections.abc import Iterable, Iterator
-from types import CodeType, FunctionType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from whimbrel import _core
@@ -19,11 +21,22 @@ from whimbrel._codec.pickling import Parts, is_importable, is_module_importable
 
 _SCALARS = (type(None), type(...), bool, float, complex, str)
 _WRAPPERS = (staticmethod, classmethod, functools._lru_cache_wrapper)
+_PROPERTIES = (property, functools.cached_property)
+_DEFINITIONS = (*_WRAPPERS, *_PROPERTIES, FunctionType, type, ModuleType)
+_GLOBAL_READS = ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS")
 _MAX_REMEMBERED = 1024
+
+
+class Identified:
+    """Stands for a function whose identity is known."""
+
+    identity: bytes
 
 
 def of_function(function: Any) -> bytes:
     """It covers the function's code, and what that uses from its own module or script."""
+    if isinstance(function, Identified):
+        return function.identity
     inner = function
     while isinstance(inner, functools.partial):
         inner = inner.func
@@ -96,6 +109,8 @@ class Identities:
             return cls.__name__, value.__wrapped__
         if isinstance(value, property):
             return "property", value.fget, value.fset
+        if isinstance(value, functools.cached_property):
+            return "cached property", value.func
         if isinstance(value, ModuleType):
             return "module", value.__name__
         if isinstance(value, _core.Future):
@@ -115,7 +130,7 @@ def _function(function: FunctionType) -> tuple[object, ...]:
     used = {name: namespace[name] for name in _names(function.__code__) if name in namespace}
     if is_module_importable(namespace.get("__name__")):
         # Workers have their own copy of such a module's state, so only what is fixed counts.
-        used = {name: value for name, value in used.items() if _is_fixed(value)}
+        used = {name: value for name, value in used.items() if _is_fixed(value, name.isupper())}
     cells = []
     for cell in function.__closure__ or ():
         try:
@@ -126,27 +141,46 @@ def _function(function: FunctionType) -> tuple[object, ...]:
 
 
 def _names(code: CodeType) -> Iterator[str]:
-    yield from code.co_names
+    """The globals that it reads. ``co_names`` has the names of attributes too."""
+    yield from (step.argval for step in dis.get_instructions(code) if step.opname in _GLOBAL_READS)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from _names(constant)
 
 
-def _is_fixed(value: object) -> bool:
-    if type(value) in (tuple, frozenset):
-        return all(map(_is_fixed, value))  # type: ignore[call-overload]
-    return isinstance(value, (*_SCALARS, *_WRAPPERS, int, bytes, FunctionType, type, property, ModuleType))
+def _is_fixed(value: Any, named_as_constant: bool) -> bool:
+    """Whether it is code or a constant, and not state such as a cache."""
+    parts: Iterable[object]
+    if isinstance(value, tuple | frozenset) or (named_as_constant and type(value) in (list, set)):
+        parts = value
+    elif named_as_constant and type(value) is dict:
+        parts = value.items()
+    elif isinstance(value, functools.partial):
+        parts = value.func, value.args, *value.keywords.values()
+    elif isinstance(value, MethodType | BuiltinMethodType):
+        parts = [value.__self__]
+    else:
+        # What is hashed by its value, as a path or a frozen dataclass is, must not change.
+        hashing: object = type(value).__hash__
+        is_hashed_by_value = hashing not in (None, object.__hash__)
+        return is_hashed_by_value or isinstance(value, (*_SCALARS, *_DEFINITIONS))
+    return all(_is_fixed(part, named_as_constant) for part in parts)
 
 
 def _class(cls: type) -> tuple[object, ...]:
-    """Python and libraries keep caches under names with underscores, so of those only code counts."""
-    members = {
-        name: value
-        for name, value in vars(cls).items()
-        if isinstance(value, (*_WRAPPERS, FunctionType, property))
-        or (not name.startswith("_") and not hasattr(type(value), "__get__"))
-    }
+    members = {name: value for name, value in vars(cls).items() if _is_part_of_class(name, value)}
+    if issubclass(cls, enum.Enum):
+        members |= {name: member.value for name, member in cls.__members__.items()}
     return "class", cls.__qualname__, cls.__bases__, members
+
+
+def _is_part_of_class(name: str, value: object) -> bool:
+    """Python and libraries keep caches and line numbers under names with underscores."""
+    if isinstance(value, (*_WRAPPERS, *_PROPERTIES, FunctionType)):
+        return True
+    if hasattr(type(value), "__get__"):
+        return False
+    return not name.startswith("_") or (not name.endswith("_") and _is_fixed(value, name.isupper()))
 
 
 def _reduction(value: Any) -> tuple[object, ...]:

@@ -11,6 +11,7 @@ from whimbrel import _core
 from whimbrel._errors import ClosedClientError
 from whimbrel._jobs.causes import causes
 from whimbrel._jobs.identity import Identities
+from whimbrel._jobs.pinning import pin
 from whimbrel._options import Duration, seconds, whole_number
 from whimbrel._steps import Steps, just
 
@@ -79,7 +80,7 @@ class Job:
         """
         if fn is not None and not callable(fn):
             raise TypeError(f"fn must be callable, not {fn!r}")
-        return self.client._run(self._after(self._handle.retry(self.client._connection, fn)))
+        return self.client._run(self._after(self._handle.retry(self.client._connection, pin(fn))))
 
     def _after(self, operation: _core.Operation[None]) -> Steps[Job]:
         yield operation
@@ -110,7 +111,8 @@ class Job:
         bar = ""
         if info is not None:
             ended = info["rows"] - info["pending"] - info["running"]
-            bar = f'<code>{html.escape(info["function"])}</code> <progress value="{ended}" max="{info["rows"]}"></progress> '
+            function = html.escape(info["function"])
+            bar = f'<code>{function}</code> <progress value="{ended}" max="{info["rows"]}"></progress> '
         return f"<div><b>Job {html.escape(self.name)}</b> {bar}{html.escape(text)}</div>"
 
 
@@ -159,7 +161,7 @@ def start(
     if type(rows) is tuple:
         rows = list(rows)
     identify = Identities(unchanging=type(rows) is list)
-    started = _core.Job.start(client._connection, name, fn, rows, identify, options, allowed)
+    started = _core.Job.start(client._connection, name, pin(fn), rows, identify, options, allowed)
 
     def steps() -> Steps[Job]:
         return Job(client, (yield started))

@@ -27,7 +27,7 @@ def print(
     if _reaches_a_client(descriptor):
         return _core.tell_clients(link, descriptor, text.encode(errors="backslashreplace"))
     builtins.print(text, end="", file=file, flush=flush)
-    _send(link, descriptor, text=text)
+    _send(link, descriptor, True, text=text)
 
 
 def warn(
@@ -38,7 +38,8 @@ def warn(
 ) -> None:
     """``warnings.warn``. What a task warns of, all clients warn of, under their own filters."""
     link = _link()
-    if link is None or not _reaches_a_client(STDERR):
+    is_shown = link is None or not _reaches_a_client(STDERR)
+    if is_shown:
         warnings.warn(message, category, stacklevel + 1, source)
     if link is None:
         return
@@ -50,7 +51,7 @@ def warn(
     except Exception:
         warning = b""
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<string>")
-    _send(link, STDERR, text=str(message), warning=warning, place=place)
+    _send(link, STDERR, is_shown, text=str(message), warning=warning, place=place)
 
 
 def _reaches_a_client(descriptor: int) -> bool:
@@ -66,6 +67,7 @@ def _link() -> _core.ExecutorLink | None:
     return None if worker is None else worker._executor.link
 
 
-def _send(link: _core.ExecutorLink, descriptor: int, **fields: object) -> None:
-    event = {"descriptor": descriptor, "destination": destination(descriptor), **fields}
+def _send(link: _core.ExecutorLink, descriptor: int, is_shown: bool, **fields: object) -> None:
+    """What ``is_shown`` here already, a client whose stream goes to the same place leaves out."""
+    event = {"descriptor": descriptor, "destination": destination(descriptor) if is_shown else None, **fields}
     _core.tell_clients(link, None, _core.dumps(event))

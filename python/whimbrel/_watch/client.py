@@ -49,7 +49,7 @@ class Watching(Queries):
         filename: str | os.PathLike[str] = "task-stream.html",
         bokeh_resources: None = None,
     ) -> Any:
-        """A record of each of the last 100,000 attempts that finished or failed, in the order that they ended.
+        """A record of each of the last 100,000 attempts that finished or failed, in the order of their ends.
 
         ``start`` and ``stop`` are Unix times, or times before now such as ``"60s"``. ``count`` takes that
         many after ``start``, or else before ``stop``; it is ignored with both. With ``plot``, it returns a
@@ -83,7 +83,8 @@ class Watching(Queries):
         """What is remembered of these tasks, in order of time.
 
         Each entry is ``("scheduler", key, from_state, to_state, {}, event, time)``, as in Dask. The event
-        is in words, such as ``"started on worker 0"``. No worker is asked, so ``on_error`` has nothing to ignore.
+        is in words, such as ``"started on worker 0"``. No worker is asked, so ``on_error`` has nothing to
+        ignore.
         """
         if on_error not in ("raise", "ignore"):
             raise ValueError(f"on_error={on_error!r} must be 'raise' or 'ignore'")

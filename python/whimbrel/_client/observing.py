@@ -1,12 +1,11 @@
-"""The client's methods for looking at a cluster: its state and its hardware."""
+"""The client's methods for looking at a cluster: its versions, its state and its hardware."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import TYPE_CHECKING, Any, Literal
 
-from whimbrel import _core
 from whimbrel._client.extending import Extending
 from whimbrel._steps import Steps
 
@@ -15,6 +14,31 @@ if TYPE_CHECKING:
 
 
 class Observing(Extending):
+    def get_versions(self, check: bool = False, packages: Iterable[str] | None = None) -> Any:
+        """The versions of Python and of the main packages, and of ``packages``, here and on each worker.
+
+        With ``check``, a difference raises ``ValueError``. The scheduler needs no Python package.
+        """
+        from whimbrel._compat.versions import describe_process
+        from whimbrel._executor.versions import describe_mismatch
+
+        names = list(packages or ())
+
+        def steps() -> Steps[dict[str, Any]]:
+            chosen = yield from self._python_workers()
+            workers = yield from self._call_each(chosen, describe_process, names)
+            own = describe_process(names)
+            if check:
+                theirs = {address: found["packages"] for address, found in workers.items()}
+                if mismatch := describe_mismatch({info["address"]: info["versions"] for info in chosen}):
+                    raise ValueError(mismatch)
+                for name in names:
+                    if odd := [at for at, found in theirs.items() if found[name] != own["packages"][name]]:
+                        raise ValueError(f"{name} is {own['packages'][name]} here, and not on {odd}")
+            return {"scheduler": {"host": {}, "packages": {}}, "workers": workers, "client": own}
+
+        return self._run(steps())
+
     def dump_cluster_state(
         self,
         filename: str | os.PathLike[str] = "dask-cluster-dump",
@@ -59,20 +83,17 @@ class Observing(Extending):
         import random
 
         from whimbrel._compat import hardware
-        from whimbrel._executor.calls import encode_call
 
         def measure(kind: str, infos: list[_WorkerInfo], *more: object) -> Steps[dict[str, float]]:
-            payload = encode_call(getattr(hardware, kind), [*hardware.PLANS[kind], *more], {})
+            answers = yield from self._call_each(infos, getattr(hardware, kind), *hardware.PLANS[kind], *more)
             means: dict[str, float] = {}
-            for value, error in (yield self._connection.call([info["contact"] for info in infos], payload)):
-                if error is not None:
-                    raise error
-                for size, rate in _core.loads(value).items():
+            for rates in answers.values():
+                for size, rate in rates.items():
                     means[size] = means.get(size, 0) + rate / len(infos)
             return means
 
         def steps() -> Steps[dict[str, dict[str, float]]]:
-            infos = [info for info in (yield from self._workers()) if info["runs_python"]]
+            infos = yield from self._python_workers()
             # Workers that joined one after another tend to share a host.
             random.Random().shuffle(infos)
             pairs = list(zip(infos[::2], infos[1::2], strict=False))
