@@ -119,7 +119,8 @@ fn a_long_chain_is_failed_explained_and_forgotten_without_recursion() {
     let mut talk = Dialogue::new(&[]);
     talk.roots([1]);
     talk.submit(Options::default(), (2..=LENGTH).map(|task| (task, vec![task - 1])));
-    assert!(talk.why(LENGTH).ends_with("for t1, which waits for a worker: the cluster has none."));
+    assert!(talk.why(1000).ends_with("for t1, which waits for a worker: the cluster has none."));
+    assert!(talk.why(LENGTH).contains("4095 steps back"));
     talk.ops(vec![Op::Cancel { holds: vec![HoldId(1)], force: false }]);
     assert_eq!(talk.failure(LENGTH).unwrap().kind, FailureKind::Cancelled);
     talk.ops(vec![Op::Release((1..=LENGTH).map(HoldId).collect())]);

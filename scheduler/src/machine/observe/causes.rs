@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use whimbrel_protocol::{
     Digest, Key, TaskId,
     message::{self, Failure, FailureKind},
@@ -15,6 +15,8 @@ use crate::machine::{
 
 /// With one more, the rarer half is forgotten.
 const CAUSES: usize = 512;
+/// With this many in the sorter, it starts again with those that are still counted.
+const SORTED: usize = CAUSES * 3 / 2;
 const EXAMPLES: usize = 5;
 const TEXT_BYTES: usize = 2000;
 const TRACEBACK_BYTES: usize = 16_000;
@@ -89,18 +91,41 @@ pub struct CauseCount {
     pub last_us: u64,
     /// Never empty. Each with whether its task is still failed.
     pub examples: Vec<(Arc<Example>, bool)>,
+    sort: u64,
 }
 
 #[derive(Default)]
 pub(super) struct Causes {
     by_digest: FxHashMap<Digest, CauseCount>,
-    /// Tells which failures are alike. It is replaced when it is full, and `sorters` counts how often.
+    /// Tells which failures are alike.
     sorter: message::Causes,
-    sorters: u64,
+    /// For each of the sorter's causes, a number that outlasts the sorter, and its first failure.
+    sorts: Vec<(u64, Arc<Failure>)>,
+    last_sort: u64,
     /// The cause of each task that is failed for a reason of its own.
     of_task: FxHashMap<TaskIndex, Digest>,
     /// All tasks that have failed for a reason of their own.
     pub failed: u64,
+}
+
+impl Causes {
+    fn sort_of(&mut self, failure: &Arc<Failure>) -> u64 {
+        if self.sorts.len() >= SORTED {
+            let counted: FxHashSet<_> = self.by_digest.values().map(|cause| cause.sort).collect();
+            self.sorter = Default::default();
+            for (sort, first) in std::mem::take(&mut self.sorts) {
+                if counted.contains(&sort) && self.sorter.cause_of(&first) == self.sorts.len() {
+                    self.sorts.push((sort, first));
+                }
+            }
+        }
+        let number = self.sorter.cause_of(failure);
+        if number == self.sorts.len() {
+            self.last_sort += 1;
+            self.sorts.push((self.last_sort, failure.clone()));
+        }
+        self.sorts[number].0
+    }
 }
 
 impl Machine {
@@ -111,25 +136,16 @@ impl Machine {
         causes
     }
 
-    /// `None` if the failure is not the task's own.
-    fn cause_digest(&mut self, task: TaskIndex, failure: &Arc<Failure>) -> Option<Digest> {
+    /// Counts the failure, if it is the task's own.
+    pub(super) fn count_cause(&mut self, task: TaskIndex, failure: &Arc<Failure>, old: &State) {
         if failure.kind == FailureKind::Cancelled || failure.origin != Some(self.key_of(task)) {
-            return None;
+            return;
         }
-        let Causes { sorter, sorters, .. } = &mut self.observer.causes;
-        let mut number = sorter.cause_of(failure);
-        if number >= CAUSES {
-            (*sorter, *sorters) = (Default::default(), *sorters + 1);
-            number = sorter.cause_of(failure);
-        }
-        let start = Digest(*sorters, number as u64);
+        let sort = self.observer.causes.sort_of(failure);
         let parts =
             [&self.functions.group(self.tasks[task].function).name, self.job_of(task).unwrap_or_default()];
-        Some(parts.into_iter().fold(start, |digest, part| digest.then(Digest::of(part.as_bytes()))))
-    }
-
-    pub(super) fn count_cause(&mut self, task: TaskIndex, failure: &Arc<Failure>, old: &State) {
-        let Some(digest) = self.cause_digest(task, failure) else { return };
+        let digest =
+            parts.into_iter().fold(Digest(0, sort), |digest, part| digest.then(Digest::of(part.as_bytes())));
         let (label, job, now_us) = (self.label(task), self.job_of(task).map(Arc::from), self.unix_us());
         let arguments = self.row_text(task).map(String::from);
         self.functions.group_mut(self.tasks[task].function).failed += 1;
@@ -152,6 +168,7 @@ impl Machine {
             first_us: now_us,
             last_us: now_us,
             examples: Vec::new(),
+            sort,
         });
         (cause.count, cause.erred, cause.last_us) = (cause.count + 1, cause.erred + 1, now_us);
         cause.examples.retain(|(example, _)| example.id != label.id);
