@@ -73,20 +73,29 @@ pub(super) struct Transfer {
 /// What the user has not chosen by UCX's own variables.
 fn settings(library: &Library, reach: Reach) -> Vec<(&'static CStr, &'static CStr)> {
     let (is_set, mut settings) = (|name| env::var_os(name).is_some(), Vec::new());
-    // Without it, UCX passes over shared memory.
-    if !is_set("UCX_MM_ERROR_HANDLING") {
-        settings.push((c"MM_ERROR_HANDLING", c"y"));
-    }
-    // A port that a firewall hides must not stop the thread that serves every link.
-    if !is_set("UCX_TCP_CONN_NB") {
-        settings.push((if library.version() < (1, 16, 0) { c"CONN_NB" } else { c"TCP_CONN_NB" }, c"y"));
-    }
+    let mut transports = env::var("UCX_TLS").unwrap_or_else(|_| "all".into());
     match reach {
         _ if is_set("UCX_TLS") || is_set("UCX_NET_DEVICES") => {}
         // UCX listens on every device that it may use.
         Reach::SameHost => settings.push((c"NET_DEVICES", c"lo")),
         // Containers may share memory and not a network, where UCX's wake-ups are lost.
-        Reach::OtherHosts => settings.push((c"TLS", c"^sm")),
+        Reach::OtherHosts => {
+            settings.push((c"TLS", c"^sm"));
+            transports = "^sm".into();
+        }
+    }
+    // UCX warns on standard output of a setting for a transport that it may not use.
+    let allows = |names: &[&str]| {
+        let mut listed = transports.trim_start_matches('^').split(',');
+        listed.any(|name| name == "all" || names.contains(&name)) != transports.starts_with('^')
+    };
+    // Without it, UCX passes over shared memory.
+    if !is_set("UCX_MM_ERROR_HANDLING") && allows(&["sm", "shm", "mm", "posix", "sysv"]) {
+        settings.push((c"MM_ERROR_HANDLING", c"y"));
+    }
+    // A port that a firewall hides must not stop the thread that serves every link.
+    if !is_set("UCX_TCP_CONN_NB") && allows(&["tcp"]) {
+        settings.push((if library.version() < (1, 16, 0) { c"CONN_NB" } else { c"TCP_CONN_NB" }, c"y"));
     }
     settings
 }
