@@ -106,14 +106,15 @@ impl SchedulerPlan {
         starting(async move { Ok(SchedulerHandle(Hosted::new(plan.launch().await?))) })
     }
 
-    fn start_cluster(&self, worker: &WorkerPlan, workers: usize) -> Operation {
+    fn start_cluster(&self, worker: &WorkerPlan, workers: usize, gpu_sharers: u32) -> Operation {
         let (plan, worker) = (self.clone(), worker.clone());
         starting(async move {
             let running = plan.launch().await?;
             let (scheduler, secret) = (Arc::clone(&running.scheduler), running.secret.clone());
             let own_secret = worker.credentials.load_secret()?;
-            let cluster =
-                LocalCluster::around(scheduler, secret, |builder| worker.apply(builder, own_secret));
+            let cluster = LocalCluster::around(scheduler, secret, |builder| {
+                worker.apply(builder, own_secret).gpu_sharers(gpu_sharers)
+            });
             if let Err(error) = cluster.scale(workers).await {
                 cluster.close().await;
                 return Err(error);

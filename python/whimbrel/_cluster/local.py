@@ -106,7 +106,7 @@ class LocalCluster(Cluster[_core.ClusterHandle], UnsupportedLocalCluster):  # ty
     def _launch(self) -> _core.Operation[_core.ClusterHandle]:
         # The scheduler's plugins are to hear of every worker.
         first = self._size if self._scheduler._extras is None else 0
-        return self._scheduler._plan.start_cluster(self._plan.core, first)
+        return self._scheduler._plan.start_cluster(self._plan.core, first, self._size)
 
     def _equip(self) -> Steps[None]:
         if self._scheduler._extras is not None:
