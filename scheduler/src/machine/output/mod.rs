@@ -108,7 +108,12 @@ impl Machine {
     /// What is kept of the attempts of the task of that key, or if there is none, of the last.
     /// A gang has those of its ranks.
     pub fn logs(&self, key: &Key) -> Vec<AttemptLog> {
-        let task = self.find_by_digest(key.digest()).map(|task| self.tasks[task].id);
+        let task = self.find_by_digest(key.digest());
+        let ranks = task.map_or(&[][..], |task| self.gangs.ranks_of(task));
+        if !ranks.is_empty() {
+            return ranks.iter().flat_map(|rank| self.logs(&self.key_of(*rank))).collect();
+        }
+        let task = task.map(|task| self.tasks[task].id);
         // A job's row has a new task for each retry, and for its saved result.
         self.output.logs.read(key.digest(), task.filter(|_| JobId::of(key).is_none())).collect()
     }
