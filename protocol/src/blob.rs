@@ -19,6 +19,7 @@ enum Repr {
 }
 
 impl Default for Blob {
+    #[inline]
     fn default() -> Self {
         Self::from(&[][..])
     }
@@ -27,6 +28,7 @@ impl Default for Blob {
 impl Deref for Blob {
     type Target = [u8];
 
+    #[inline]
     fn deref(&self) -> &[u8] {
         match &self.0 {
             Repr::InPlace { len, bytes } => &bytes[..usize::from(*len)],
@@ -36,12 +38,14 @@ impl Deref for Blob {
 }
 
 impl AsRef<[u8]> for Blob {
+    #[inline]
     fn as_ref(&self) -> &[u8] {
         self
     }
 }
 
 impl From<&[u8]> for Blob {
+    #[inline]
     fn from(slice: &[u8]) -> Self {
         if slice.len() > IN_PLACE_BYTES {
             return Self(Repr::Shared(Bytes::copy_from_slice(slice)));
@@ -59,6 +63,7 @@ impl From<Bytes> for Blob {
 }
 
 impl From<Vec<u8>> for Blob {
+    #[inline]
     fn from(vec: Vec<u8>) -> Self {
         if vec.len() > IN_PLACE_BYTES { Self(Repr::Shared(vec.into())) } else { Self::from(&vec[..]) }
     }

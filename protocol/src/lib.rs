@@ -21,11 +21,14 @@ pub mod logbook;
 pub mod message;
 mod scheduler_file;
 mod secret;
+mod serial_map;
 mod task_handle;
 mod transport;
 #[doc(hidden)]
 pub mod value;
 
+#[doc(hidden)]
+pub use self::serial_map::{SerialHasher, SerialMap, SerialSet};
 pub use self::{
     address::Address,
     command::Command,

@@ -15,6 +15,8 @@ const BATCH_ROWS: usize = 4096;
 /// At least what an operation or a row takes beside its payload, in memory or on the wire.
 pub(super) const OVERHEAD_BYTES: usize = 128;
 pub(super) const ID_BYTES: usize = 9;
+/// More would hold the scheduler up.
+const BATCH_RELEASES: usize = 4 * BATCH_ROWS;
 
 /// Another client's hold that a batch attaches to. It is kept until that batch is durable.
 #[derive(Clone)]
@@ -64,6 +66,13 @@ impl Outbox {
         }
     }
 
+    /// Makes room for that many more rows after the last.
+    pub(super) fn expect_rows(&mut self, count: usize) {
+        if let Some(Op::Submit { rows, .. }) = self.ops.last_mut() {
+            rows.reserve(count.min(BATCH_ROWS.saturating_sub(self.rows)));
+        }
+    }
+
     pub(super) fn push_release(&mut self, hold: HoldId, key: Option<Digest>) {
         self.make_room(ID_BYTES);
         self.releases.push(hold);
@@ -98,7 +107,10 @@ impl Outbox {
     }
 
     fn make_room(&mut self, bytes: usize) {
-        if self.bytes + bytes > BATCH_BYTES || self.rows >= BATCH_ROWS {
+        if self.bytes + bytes > BATCH_BYTES
+            || self.rows >= BATCH_ROWS
+            || self.releases.len() >= BATCH_RELEASES
+        {
             self.cut();
         }
         self.bytes += bytes;

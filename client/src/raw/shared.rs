@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use tokio::{runtime::Handle, sync::Notify};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use whimbrel_protocol::{
-    Address, ClientId, ClientNumber, ClusterId, Dialer, Digest, HoldId, Secret, WorkerId,
+    Address, ClientId, ClientNumber, ClusterId, Dialer, Digest, HoldId, Secret, SerialMap, WorkerId,
     message::{Contact, Failure, FailureKind, Op},
 };
 
@@ -62,7 +62,7 @@ pub(super) struct Peer {
 pub(super) struct State {
     pub(super) outbox: Outbox,
     pub(super) writer: Writer,
-    pub(super) watched: FxHashMap<HoldId, Weak<Held>>,
+    pub(super) watched: SerialMap<HoldId, Weak<Held>>,
     pub(super) keyed: FxHashMap<Digest, Keyed>,
     /// How often this client has cancelled something.
     pub(super) cancels: u64,

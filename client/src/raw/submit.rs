@@ -202,8 +202,10 @@ impl Shared {
         let refused = |task: &Prepared, failure| Hold::refused(task.key.clone(), &function.0.origin, failure);
         match self.open() {
             Ok(mut state) => {
-                for task in tasks {
+                let count = tasks.len();
+                for (position, task) in tasks.iter_mut().enumerate() {
                     let hold = self.add_row(&mut state, function, options, task);
+                    state.outbox.expect_rows(count - position - 1);
                     added(hold.unwrap_or_else(|failure| refused(task, failure)));
                 }
                 self.send(state);

@@ -14,13 +14,16 @@ use std::{
 
 use bytes::{Buf, Bytes, BytesMut};
 use serde::{Serialize, de::DeserializeOwned};
-use tokio::io::{AsyncReadExt, AsyncWriteExt, ReadBuf};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, ReadBuf},
+    sync::mpsc,
+};
 
 use crate::{
     Address, Error, Secret,
     frame::{self, HEAD_BYTES},
     handshake::Side,
-    transport::{self, Acceptor, Connection, Descriptors, ExtraInfo, Sink, Source},
+    transport::{self, Acceptor, Connection, Descriptors, ExtraInfo, Parcel, Sink, Source},
 };
 
 /// The most descriptors that go with one frame.
@@ -32,6 +35,9 @@ const READ_BYTES: usize = 16 * 1024;
 const POUR_BYTES: usize = 256 * 1024;
 /// A buffer that grew past this for one frame is given back.
 const KEPT_BUFFER_BYTES: usize = 2 << 20;
+
+/// The head of an empty frame, which stands for the next message in the hatch.
+const HANDED_OVER: [u8; HEAD_BYTES] = [0; HEAD_BYTES];
 
 pub struct Link {
     pub reader: Reader,
@@ -62,11 +68,13 @@ impl Link {
         let socket = connection.socket();
         let stream = within(Some(HANDSHAKE_PATIENCE), connection.authenticate(secret, side, &name)).await??;
         let (incoming, outgoing) = stream.descriptors.unzip();
+        let (handed_in, handed_out) = stream.hatch.unzip();
         Ok(Self {
             reader: Reader {
                 source: stream.read,
                 buffer: BytesMut::new(),
                 descriptors: incoming,
+                hatch: handed_in,
                 patience: None,
                 info: stream.info,
             },
@@ -75,6 +83,7 @@ impl Link {
                 socket,
                 buffer: Vec::new(),
                 descriptors: outgoing,
+                hatch: handed_out,
                 patience: None,
             },
             local,
@@ -142,6 +151,7 @@ pub struct Reader {
     source: Source,
     buffer: BytesMut,
     descriptors: Option<Descriptors>,
+    hatch: Option<mpsc::Receiver<Parcel>>,
     patience: Option<Duration>,
     info: ExtraInfo,
 }
@@ -156,10 +166,16 @@ impl Reader {
         self.patience = patience;
     }
 
-    pub async fn recv<T: DeserializeOwned>(&mut self) -> Result<T, Error> {
+    pub async fn recv<T: DeserializeOwned + 'static>(&mut self) -> Result<T, Error> {
         self.fill(HEAD_BYTES).await?;
         let mut head = [0; HEAD_BYTES];
         self.buffer.copy_to_slice(&mut head);
+        if let Some(hatch) = self.hatch.as_mut().filter(|_| head == HANDED_OVER) {
+            let parcel = hatch.try_recv().ok().and_then(|parcel| parcel.downcast().ok());
+            return parcel
+                .map(|message| *message)
+                .ok_or_else(|| Error::Malformed("it is of another type".into()));
+        }
         let (message_bytes, payload_bytes) = frame::decode_head(&head)?;
         self.fill(message_bytes).await?;
         let message = self.buffer.split_to(message_bytes);
@@ -232,6 +248,7 @@ pub struct Writer {
     socket: Option<RawFd>,
     buffer: Vec<u8>,
     descriptors: Option<Descriptors>,
+    hatch: Option<mpsc::Sender<Parcel>>,
     patience: Option<Duration>,
 }
 
@@ -278,6 +295,17 @@ impl Writer {
             }
         }
         Ok(())
+    }
+
+    /// As [`Self::send_all`], for a reader that takes them as this very type. Within one process they
+    /// are not encoded.
+    pub async fn hand_over<T: Serialize + Send + Sync + 'static>(
+        &mut self,
+        messages: Vec<T>,
+    ) -> Result<(), Error> {
+        let Some(hatch) = &self.hatch else { return self.send_all(&messages).await };
+        within(self.patience, hatch.send(Box::new(messages))).await?.map_err(|_| Error::Closed)?;
+        self.write_raw(&HANDED_OVER).await
     }
 
     pub fn passes_descriptors(&self) -> bool {

@@ -11,6 +11,7 @@ use tokio::{
 use super::{Sink, Source, Stream};
 
 const PIPE_BYTES: usize = 1 << 20;
+const HATCH_PARCELS: usize = 4;
 
 static LISTENING: Mutex<BTreeMap<String, mpsc::Sender<Stream>>> = Mutex::new(BTreeMap::new());
 
@@ -18,12 +19,16 @@ pub(super) async fn connect(name: &str) -> io::Result<Stream> {
     let listener = LISTENING.lock().get(name).cloned().ok_or(io::ErrorKind::ConnectionRefused)?;
     // A pipe each way, so that dropping either half is seen at the other end.
     let ((our_read, their_write), (our_write, their_read)) = (duplex(PIPE_BYTES), duplex(PIPE_BYTES));
-    let stream = |read: DuplexStream, write: DuplexStream| {
+    let ((to_us, for_us), (to_them, for_them)) = (mpsc::channel(HATCH_PARCELS), mpsc::channel(HATCH_PARCELS));
+    let stream = |read: DuplexStream, write: DuplexStream, hatch| {
         let (read, write) = (Source::Other(Box::new(read)), Sink::Other(Box::new(write)));
-        Stream { read, write, descriptors: None, info: Default::default() }
+        Stream { read, write, descriptors: None, hatch: Some(hatch), info: Default::default() }
     };
-    listener.send(stream(their_read, their_write)).await.map_err(|_| io::ErrorKind::ConnectionRefused)?;
-    Ok(stream(our_read, our_write))
+    listener
+        .send(stream(their_read, their_write, (for_them, to_us)))
+        .await
+        .map_err(|_| io::ErrorKind::ConnectionRefused)?;
+    Ok(stream(our_read, our_write, (for_us, to_them)))
 }
 
 pub(crate) struct Acceptor {

@@ -7,6 +7,7 @@ mod ucx;
 mod unix;
 
 use std::{
+    any::Any,
     collections::VecDeque,
     io,
     os::fd::{AsRawFd, OwnedFd, RawFd},
@@ -20,6 +21,7 @@ use tokio::{
         TcpStream,
         tcp::{OwnedReadHalf, OwnedWriteHalf},
     },
+    sync::mpsc,
 };
 
 pub use self::tls::{Certificates, Pem, TlsFlags};
@@ -29,6 +31,8 @@ use crate::{
 };
 
 pub(crate) type Descriptors = Arc<Mutex<VecDeque<OwnedFd>>>;
+
+pub(crate) type Parcel = Box<dyn Any + Send>;
 
 /// What a transport can say of one connection.
 #[derive(Clone, Debug, Default)]
@@ -82,6 +86,8 @@ pub(crate) struct Stream {
     /// Where the transport passes descriptors: those that have come, and those that go with the
     /// next write.
     pub descriptors: Option<(Descriptors, Descriptors)>,
+    /// Within one process: messages that come, and go, with no encoding.
+    pub hatch: Option<(mpsc::Receiver<Parcel>, mpsc::Sender<Parcel>)>,
     pub info: ExtraInfo,
 }
 
@@ -136,13 +142,19 @@ impl Connection {
             Medium::Tls(socket) => {
                 let (read, write, info) = Box::pin(tls::open(socket, secret, side, peer)).await?;
                 let (read, write) = (Source::Other(Box::new(read)), Sink::Other(Box::new(write)));
-                Ok(Stream { read, write, descriptors: None, info })
+                Ok(Stream { read, write, descriptors: None, hatch: None, info })
             }
             Medium::Ucx(mut socket) => {
                 shake(&mut socket, Magic::UCX, secret, &[], side, peer).await?;
                 let (read, write) = ucx::open(socket, peer).await?;
                 let info = ExtraInfo { ucx_version: Some(ucx::version()?), ..ExtraInfo::default() };
-                Ok(Stream { read: Source::Ucx(read), write: Sink::Ucx(write), descriptors: None, info })
+                Ok(Stream {
+                    read: Source::Ucx(read),
+                    write: Sink::Ucx(write),
+                    descriptors: None,
+                    hatch: None,
+                    info,
+                })
             }
         }
     }

@@ -58,5 +58,11 @@ fn tuned(socket: TcpStream) -> io::Result<TcpStream> {
 
 pub(super) fn stream(socket: TcpStream) -> Stream {
     let (read, write) = socket.into_split();
-    Stream { read: Source::Tcp(read), write: Sink::Tcp(write), descriptors: None, info: Default::default() }
+    Stream {
+        read: Source::Tcp(read),
+        write: Sink::Tcp(write),
+        descriptors: None,
+        hatch: None,
+        info: Default::default(),
+    }
 }

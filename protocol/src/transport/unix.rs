@@ -65,6 +65,7 @@ fn stream(socket: UnixStream) -> Stream {
         read: Source::Other(Box::new(Receiving { socket: read, descriptors: incoming.clone() })),
         write: Sink::Other(Box::new(Sending { socket: write, descriptors: outgoing.clone() })),
         descriptors: Some((incoming, outgoing)),
+        hatch: None,
         info: Default::default(),
     }
 }

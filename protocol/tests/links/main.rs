@@ -53,12 +53,14 @@ async fn frames_and_raw_bytes_arrive_in_order_on_every_transport() {
         let send = async {
             ours.writer.send(&blobs).await.unwrap();
             ours.writer.write_raw(b"raw").await.unwrap();
+            ours.writer.hand_over(vec![1u32, 2]).await.unwrap();
             ours.writer.send(&"last").await.unwrap();
             drop(ours);
         };
         let receive = async {
             assert_eq!(theirs.reader.recv::<Vec<Blob>>().await.unwrap(), blobs);
             assert_eq!(theirs.reader.read_bytes(3).await.unwrap(), "raw");
+            assert_eq!(theirs.reader.recv::<Vec<u32>>().await.unwrap(), [1, 2]);
             assert_eq!(theirs.reader.recv::<String>().await.unwrap(), "last");
             assert!(matches!(theirs.reader.recv::<String>().await, Err(Error::Closed)));
         };

@@ -114,13 +114,13 @@ impl Machine {
             }
             let maker = self.attempts.get(&input.task);
             missing += 1;
-            unled += u32::from(!maker.and_then(Record::flight).is_some_and(|flight| flight.leads));
+            unled += u32::from(!maker.and_then(|record| record.flight()).is_some_and(|flight| flight.leads));
             if let (None, Source::Remote { size_bytes, holders }) = (maker, &input.source) {
                 self.fetches.want(input.task, *size_bytes, holders, precedence, self.now);
             }
         }
         let slots = options.as_ref().map_or(1, |options| options.booking.slots.clamp(1, self.config.slots));
-        let record = Record {
+        let record = Box::new(Record {
             attempt,
             key,
             function,
@@ -138,7 +138,7 @@ impl Machine {
             unled,
             may_follow: lane == Lane::Python && slots == 1 && !alone,
             stage: Stage::Waiting,
-        };
+        });
         self.attempts.insert(task, record);
         if lane == Lane::Constant && !is_list {
             self.send(task, None, out);
@@ -205,8 +205,8 @@ impl Machine {
         let entry = (record.precedence, task);
         match record.stage {
             Stage::Sent(_) => return,
-            Stage::Following => drop(self.followers.remove(&entry)),
-            Stage::Ready => drop(self.ready.remove(&entry)),
+            Stage::Following => self.followers.remove(&entry),
+            Stage::Ready => self.ready.remove(&entry),
             Stage::Waiting | Stage::Berthless => {}
         }
         record.stage = if record.missing == 0 {
@@ -222,6 +222,9 @@ impl Machine {
 
     /// Adds these amounts to the `missing` and `unled` counts of the input's consumers.
     pub(super) fn recount(&mut self, input: TaskId, missing: i32, unled: i32) {
+        if self.edges.is_empty() {
+            return;
+        }
         for consumer in self.consumers(input).collect::<SmallVec<[_; 4]>>() {
             let Some(record) = self.attempts.get_mut(&consumer) else { continue };
             record.missing = record.missing.saturating_add_signed(missing);
@@ -285,9 +288,12 @@ impl Machine {
 
     /// Returns whatever needs this input, which is no longer coming, and whatever needs those.
     pub(super) fn return_consumers(&mut self, input: TaskId, out: &mut Out) {
+        if self.edges.is_empty() {
+            return;
+        }
         let mut doomed: Vec<_> = self.consumers(input).collect();
         while let Some(task) = doomed.pop() {
-            match self.attempts.get(&task).map(Record::flight) {
+            match self.attempts.get(&task).map(|record| record.flight()) {
                 None => {}
                 Some(Some(flight)) if flight.parked => self.withdraw(task, out),
                 Some(Some(_)) => {}
@@ -304,8 +310,8 @@ impl Machine {
         self.land(task);
         let Some(record) = self.attempts.remove(&task) else { return };
         match record.stage {
-            Stage::Following => drop(self.followers.remove(&(record.precedence, task))),
-            Stage::Ready => drop(self.ready.remove(&(record.precedence, task))),
+            Stage::Following => self.followers.remove(&(record.precedence, task)),
+            Stage::Ready => self.ready.remove(&(record.precedence, task)),
             Stage::Waiting | Stage::Berthless | Stage::Sent(_) => {}
         }
         for input in record.needs() {

@@ -256,7 +256,7 @@ impl Machine {
                         record.flight().is_none()
                             && (record.rank.is_some() || ![0, devices].contains(&wanted))
                     };
-                    if self.attempts.get(&consumer).is_some_and(is_barred) {
+                    if self.attempts.get(&consumer).is_some_and(|record| is_barred(record)) {
                         self.end(consumer, Outcome::Failed(failure.clone()), out);
                     }
                 }

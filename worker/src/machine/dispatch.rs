@@ -19,7 +19,7 @@ use crate::executor::{MAX_JOBS, SHARED_VALUE_BYTES};
 /// The most that a task may be expected to take, and still be sent ahead.
 pub(super) const QUICK_US: u64 = 2_000;
 /// How much work is sent ahead for each slot.
-const AHEAD_US_PER_SLOT: u64 = 4_000;
+const AHEAD_US_PER_SLOT: u64 = 6_000;
 /// What a job costs an executor when its function takes no time.
 const LEAST_COST_US: u64 = 3;
 
@@ -145,8 +145,9 @@ impl Machine {
 
     /// A rank goes first, since what has precedence over it may be waiting for the slot that it keeps.
     fn first_ready_rank(&self) -> Option<(Precedence, TaskId)> {
-        let ranks = self.ranks.keys().filter_map(|task| Some((self.attempts.get(task)?.precedence, *task)));
-        ranks.filter(|rank| self.ready.contains(rank)).min()
+        let ranks = self.ranks.keys().filter_map(|task| Some((self.attempts.get(task)?, *task)));
+        let ready = ranks.filter(|(record, _)| matches!(record.stage, Stage::Ready));
+        ready.map(|(record, task)| (record.precedence, task)).min()
     }
 
     /// What the attempt is expected to cost, if that is little. Inputs that are copied count as a
@@ -172,7 +173,8 @@ impl Machine {
         let ticket = Ticket(self.next_ticket);
         self.next_ticket += 1;
         let Some(record) = self.attempts.get(&task) else { return };
-        let maker = |input| self.attempts.get(&input).and_then(Record::flight).map(|flight| flight.ticket);
+        let maker =
+            |input| self.attempts.get(&input).and_then(|record| record.flight()).map(|flight| flight.ticket);
         let inputs = record.inputs.iter().map(|input| match &input.source {
             Source::Inline(value) => (input.task, Supply::Inline(value.clone())),
             _ if record.missing == 0 => (input.task, Supply::Stored),

@@ -286,7 +286,7 @@ impl Machine {
         self.running.iter().filter_map(|task| {
             let record = self.attempts.get(task)?;
             let flight = record.flight()?;
-            Some((*task, record, flight, flight.run?))
+            Some((*task, &**record, flight, flight.run?))
         })
     }
 

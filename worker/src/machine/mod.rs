@@ -13,6 +13,7 @@ mod functions;
 mod jobs;
 mod lanes;
 mod link;
+mod order;
 mod prepare;
 mod validate;
 
@@ -21,15 +22,15 @@ use std::{
     time::Duration,
 };
 
-use rustc_hash::FxHashMap;
 use whimbrel_protocol::{
-    Attempt, ClusterId, TaskId,
-    message::{GangToken, Outcome, Precedence},
+    Attempt, ClusterId, SerialMap, TaskId,
+    message::{GangToken, Outcome},
 };
 
 pub use self::event::{Dispatch, Event, FetchId, Grant, Instruction, Lane, Report, Supply};
 use self::{
     attempts::Record, dispatch::Load, fetches::Fetches, functions::Functions, lanes::Life, link::LinkState,
+    order::Order,
 };
 pub use crate::executor::Ticket;
 
@@ -65,20 +66,20 @@ pub struct Machine {
     versions: Option<BTreeMap<String, String>>,
     functions: Functions,
 
-    results: FxHashMap<TaskId, Held>,
+    results: SerialMap<TaskId, Held>,
     residents: u32,
     actors: u32,
     unsettled: BTreeMap<(TaskId, Attempt), Outcome>,
     fetches: Fetches,
 
-    attempts: FxHashMap<TaskId, Record>,
+    attempts: SerialMap<TaskId, Box<Record>>,
     /// `(input, consumer)` for each attempt and each of its inputs that did not come inline.
     edges: BTreeSet<(TaskId, TaskId)>,
-    ready: BTreeSet<(Precedence, TaskId)>,
+    ready: Order,
     /// Attempts whose missing inputs are all being made by quick jobs in the Python executor.
-    followers: BTreeSet<(Precedence, TaskId)>,
+    followers: Order,
 
-    tickets: FxHashMap<Ticket, TaskId>,
+    tickets: SerialMap<Ticket, TaskId>,
     next_ticket: u64,
     /// Attempts that are known to have started.
     running: BTreeSet<TaskId>,
@@ -106,16 +107,16 @@ impl Machine {
             restarting: false,
             versions: None,
             functions: Functions::default(),
-            results: FxHashMap::default(),
+            results: SerialMap::default(),
             residents: 0,
             actors: 0,
             unsettled: BTreeMap::new(),
             fetches: Fetches::default(),
-            attempts: FxHashMap::default(),
+            attempts: SerialMap::default(),
             edges: BTreeSet::new(),
-            ready: BTreeSet::new(),
-            followers: BTreeSet::new(),
-            tickets: FxHashMap::default(),
+            ready: Order::default(),
+            followers: Order::default(),
+            tickets: SerialMap::default(),
             next_ticket: 0,
             running: BTreeSet::new(),
             load: Load::default(),

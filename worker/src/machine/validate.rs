@@ -45,7 +45,8 @@ impl Machine {
         }
         ensure!(load == self.load, "the load is {:?}, but adds up to {load:?}", self.load);
         ensure!(edges == self.edges, "the edges are not those of the attempts");
-        ensure!(ready == self.ready && followers == self.followers, "a queue differs from its attempts");
+        let queues = [(ready, &self.ready), (followers, &self.followers)];
+        ensure!(queues.iter().all(|(due, queue)| queue.holds_just(due)), "a queue differs from its attempts");
         ensure!(running == self.running, "the running attempts are listed wrongly");
         ensure!(flights == self.tickets.len(), "a ticket has no flight");
         ensure!(self.functions.attempt_count() == self.attempts.len(), "functions miscount their attempts");
@@ -71,8 +72,9 @@ impl Machine {
         ensure!(!self.results.contains_key(&task), "{task:?} is stored and being made");
         ensure!(!self.fetches.covers(task), "{task:?} is being made and fetched");
         let missing: BTreeSet<_> = record.needs().filter(|input| !self.results.contains_key(input)).collect();
-        let leads =
-            |input| self.attempts.get(input).and_then(Record::flight).is_some_and(|flight| flight.leads);
+        let leads = |input| {
+            self.attempts.get(input).and_then(|record| record.flight()).is_some_and(|flight| flight.leads)
+        };
         let unled = missing.iter().filter(|input| !leads(input)).count();
         ensure!(
             (missing.len(), unled) == (record.missing as usize, record.unled as usize),

@@ -157,7 +157,7 @@ async fn write(
         while let Ok(more) = batches.try_recv() {
             messages.extend(more);
         }
-        writer.send_all(&messages).await?;
+        writer.hand_over(messages).await?;
     }
     Ok(())
 }

@@ -15,8 +15,7 @@ mod tests;
 use std::{collections::VecDeque, io, path::PathBuf, sync::Arc};
 
 use parking_lot::{Condvar, Mutex};
-use rustc_hash::FxHashMap;
-use whimbrel_protocol::{Blob, Lease, TaskId};
+use whimbrel_protocol::{Blob, Lease, SerialMap, TaskId};
 
 pub(crate) use self::budget::most_leases_at_once;
 pub use self::room::Room;
@@ -56,7 +55,7 @@ struct Shared {
 /// Dropping a [`Room`] locks this, so no entry may be dropped while it is locked.
 #[derive(Default)]
 struct State {
-    entries: FxHashMap<TaskId, Entry>,
+    entries: SerialMap<TaskId, Entry>,
     /// Spillable entries, least recently used first. One whose stamp differs has been used since.
     by_use: VecDeque<(u64, TaskId)>,
     next_stamp: u64,

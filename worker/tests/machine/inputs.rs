@@ -29,7 +29,7 @@ fn few_tasks_are_sent_ahead_when_their_inputs_must_be_copied() {
     let mut d = Dialogue::new(1);
     let result = ResultInfo { size_bytes: 200_000, ..small() };
     d.feed([Event::Arrived { fetch: None, task: TaskId(0), result }]).take();
-    assert_eq!(d.assign((1..100).map(|n| task(n).after(0).taking_us(1))).take().len(), 19);
+    assert_eq!(d.assign((1..100).map(|n| task(n).after(0).taking_us(1))).take().len(), 29);
 }
 
 #[test]

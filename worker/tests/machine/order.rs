@@ -41,9 +41,9 @@ fn a_suspect_that_could_end_the_worker_is_announced_before_it_is_sent() {
 #[test]
 fn quick_tasks_are_sent_ahead_and_refilled_in_batches() {
     let mut d = Dialogue::new(1);
-    d.assign((1..=9).map(|n| task(n).taking_us(1000))).expect(&["send 1", "send 2", "send 3", "send 4"]);
-    d.finish_in(1, 1000).expect(&["finished 1", "keep 1"]);
-    d.finish_in(2, 1000).expect(&["finished 2", "keep 2", "send 5", "send 6"]);
+    d.assign((1..=9).map(|n| task(n).taking_us(1500))).expect(&["send 1", "send 2", "send 3", "send 4"]);
+    d.finish_in(1, 1500).expect(&["finished 1", "keep 1"]);
+    d.finish_in(2, 1500).expect(&["finished 2", "keep 2", "send 5", "send 6"]);
 }
 
 #[test]

@@ -24,7 +24,8 @@ use crate::{
     process::socket::{Outbox, Watched, watch},
 };
 
-const TICK: Duration = Duration::from_millis(1);
+/// The longest that a report waits.
+const TICK: Duration = Duration::from_millis(4);
 /// How long an executor that is closing may take over its exit handlers.
 const CLOSE_GRACE: Duration = Duration::from_millis(500);
 
@@ -92,7 +93,7 @@ async fn listen(shared: &Shared, host: &Host, bell: &Watched, pipes: &mut Pipes)
                 state.stir();
             }
             state.active &= !ticked;
-            if !state.asleep && (ticked || !ticking) {
+            if !state.asleep && (ticked || !ticking || news.any) {
                 tick.as_mut().reset(Instant::now() + TICK);
             }
             ticking = !state.asleep;

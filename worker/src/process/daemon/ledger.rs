@@ -7,7 +7,7 @@ use std::{io, os::fd::AsFd, sync::Arc, time::Duration};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use whimbrel_protocol::{
-    Blob, ClusterId, Digest,
+    Blob, ClusterId, Digest, SerialMap,
     message::{Failure, FailureKind, Function, Stream},
 };
 
@@ -41,7 +41,7 @@ pub(super) struct Ledger {
     reports: Frames,
     ring_position: u64,
     /// The claim word of each job that has not ended.
-    jobs: FxHashMap<u64, u32>,
+    jobs: SerialMap<u64, u32>,
     free_claims: Vec<u32>,
     cluster: Option<ClusterId>,
     functions: FxHashMap<Digest, (u64, Arc<Function>)>,
@@ -58,7 +58,7 @@ impl Ledger {
             control,
             reports: Frames::default(),
             ring_position: 0,
-            jobs: FxHashMap::default(),
+            jobs: SerialMap::default(),
             free_claims: (0..MAX_JOBS as u32).rev().collect(),
             cluster: None,
             functions: FxHashMap::default(),

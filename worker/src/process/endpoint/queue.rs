@@ -5,9 +5,8 @@
 use std::{collections::VecDeque, io, sync::Arc};
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
-use whimbrel_protocol::{Blob, ClusterId, Key, KeySpec, Mapping, TaskId, message::Function};
+use whimbrel_protocol::{Blob, ClusterId, Key, KeySpec, Mapping, SerialMap, TaskId, message::Function};
 
 use crate::{executor::MAX_JOBS, process::region::Region};
 
@@ -76,11 +75,11 @@ pub(super) enum Next<T> {
 pub(super) struct Queue<T> {
     pub(super) ready: VecDeque<Queued<T>>,
     /// Each job that runs or is parked, with those that are parked behind it.
-    open: FxHashMap<u64, Vec<Queued<T>>>,
-    outputs: FxHashMap<u64, Blob>,
+    open: SerialMap<u64, Vec<Queued<T>>>,
+    outputs: SerialMap<u64, Blob>,
     output_order: VecDeque<u64>,
     output_bytes: usize,
-    pub(super) residents: FxHashMap<u64, Arc<T>>,
+    pub(super) residents: SerialMap<u64, Arc<T>>,
 }
 
 impl<T> Queue<T> {
