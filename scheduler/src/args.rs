@@ -54,6 +54,9 @@ pub struct Args {
     /// How long a client may be away before its tasks are released [default: 60s]
     #[arg(long, value_name = "TIME", value_parser = duration)]
     client_timeout: Option<Duration>,
+    /// The most memory that one client's tasks may take here [default: half of the host's]
+    #[arg(long, value_name = "SIZE")]
+    client_memory: Option<bytesize::ByteSize>,
     /// End once there has been no work for this long
     #[arg(long, value_name = "TIME", value_parser = duration)]
     idle_timeout: Option<Duration>,
@@ -166,6 +169,7 @@ impl Args {
         config.allowed_failures = self.allowed_failures.unwrap_or(config.allowed_failures);
         config.worker_timeout = self.worker_timeout.unwrap_or(config.worker_timeout);
         config.client_timeout = self.client_timeout.unwrap_or(config.client_timeout);
+        config.client_memory_bytes = self.client_memory.map_or(config.client_memory_bytes, |size| size.0);
         config.idle_timeout = self.idle_timeout;
         config.python.clone_from(&self.python);
         Ok(config)

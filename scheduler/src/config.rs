@@ -27,6 +27,9 @@ pub struct Config {
     pub client_timeout: Duration,
     /// End the cluster once no task has been under way for this long. By default it never ends so.
     pub idle_timeout: Option<Duration>,
+    /// How much of the scheduler's memory one client's tasks may take, at about 350 bytes each and their
+    /// arguments, before its next are refused. The default is half of the host's memory.
+    pub client_memory_bytes: u64,
     /// The interpreter for `run_on_scheduler`, which needs the `whimbrel` package. By default there is none.
     pub python: Option<PathBuf>,
     /// Where that interpreter finds the package, whatever else it would find.
@@ -39,6 +42,7 @@ impl Config {
         let Settings { allowed_failures, worker_timeout, client_timeout, idle_timeout, .. } =
             Settings::default();
         let (dashboard_address, state_dir, scheduler_file) = Default::default();
+        let host = rustix::system::sysinfo();
         Self {
             address,
             secret,
@@ -50,6 +54,7 @@ impl Config {
             worker_timeout,
             client_timeout,
             idle_timeout,
+            client_memory_bytes: host.totalram / 2 * u64::from(host.mem_unit),
             python: None,
             package_folder: None,
         }
@@ -62,6 +67,7 @@ impl Config {
             worker_timeout,
             client_timeout,
             idle_timeout,
+            client_memory_bytes: self.client_memory_bytes,
             journalled: self.state_dir.is_some(),
             ..Settings::default()
         }

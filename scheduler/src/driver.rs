@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use tokio::{
-    sync::{mpsc, oneshot},
+    sync::{OwnedSemaphorePermit, mpsc, oneshot},
     time::MissedTickBehavior,
 };
 use tokio_util::sync::CancellationToken;
@@ -27,6 +27,8 @@ const LONGEST_STEP: Duration = Duration::from_secs(1);
 pub(crate) enum Input {
     Opened(LinkId, Outbox, Event),
     Event(Event),
+    /// Its link sends no other until this one is taken, so that links take turns.
+    Frame(Event, #[expect(dead_code, reason = "it counts while it lives")] OwnedSemaphorePermit),
     Act(Box<dyn FnOnce(&mut Machine) + Send>),
 }
 
@@ -105,10 +107,14 @@ impl Driver {
             let first = tokio::select! {
                 biased;
                 () = &mut stopped => break,
-                _ = ticks.tick() => Input::Event(Event::Tick),
-                Some(input) = inputs.recv() => input,
+                _ = ticks.tick() => Some(Input::Event(Event::Tick)),
+                Some(input) = inputs.recv() => Some(input),
+                () = std::future::ready(()), if self.machine.is_behind() => None,
             };
-            self.take(first);
+            match first {
+                Some(input) => self.take(input),
+                None => drop(self.step()),
+            }
             let turn_ends = self.now + TURN;
             while self.now < turn_ends
                 && let Ok(next) = inputs.try_recv()
@@ -116,7 +122,7 @@ impl Driver {
                 self.take(next);
             }
             self.flush();
-            if !inputs.is_empty() {
+            if !inputs.is_empty() || self.machine.is_behind() {
                 // The links' writers may share this thread.
                 tokio::task::yield_now().await;
             }
@@ -145,7 +151,7 @@ impl Driver {
                 self.outboxes.insert(link, outbox);
                 event
             }
-            Input::Event(event) => event,
+            Input::Event(event) | Input::Frame(event, _) => event,
             Input::Act(action) => {
                 let now = self.step();
                 return self.machine.act(now, action);

@@ -40,8 +40,8 @@ const ABSENCE: Duration = Duration::from_millis(700);
 const REDIAL: Duration = Duration::from_millis(100);
 /// How long a new worker's address is tried before the worker is refused.
 const ADDRESS_PATIENCE: Duration = Duration::from_secs(3);
-/// How many messages may wait for one link before more are refused.
-const OUTBOX_MESSAGES: usize = 4 << 20;
+/// How much may wait for one link before more is refused.
+const OUTBOX_BYTES: usize = 256 << 20;
 /// How many strangers may be in the handshake at once.
 const HANDSHAKES: usize = 1024;
 
@@ -57,6 +57,20 @@ impl Outgoing {
             Self::Worker(messages) => messages.len(),
         }
     }
+
+    /// Leaves out arguments, which the scheduler keeps in any case.
+    fn size_bytes(&self) -> usize {
+        let carried = |message: &ToClient| match message {
+            ToClient::Finished { result, .. } => result.inline.as_ref().map_or(0, |value| value.len()),
+            _ => 0,
+        };
+        match self {
+            Self::Client(messages) => {
+                size_of_val(&messages[..]) + messages.iter().map(carried).sum::<usize>()
+            }
+            Self::Worker(messages) => size_of_val(&messages[..]),
+        }
+    }
 }
 
 /// The way to a link's writer. Dropping it closes the link.
@@ -68,8 +82,18 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     /// Says whether the peer is keeping up.
-    pub(crate) fn post(&self, messages: Outgoing) -> bool {
-        self.waiting.fetch_add(messages.len(), Relaxed) < OUTBOX_MESSAGES
+    pub(crate) fn post(&self, mut messages: Outgoing) -> bool {
+        // A client that reads slowly can fetch the values when it wants them.
+        if let Outgoing::Client(messages) = &mut messages
+            && self.waiting.load(Relaxed) > OUTBOX_BYTES / 4
+        {
+            for message in messages {
+                if let ToClient::Finished { result, .. } = message {
+                    result.inline = None;
+                }
+            }
+        }
+        self.waiting.fetch_add(messages.size_bytes(), Relaxed) < OUTBOX_BYTES
             && self.sender.send(messages).is_ok()
     }
 }
@@ -203,7 +227,7 @@ impl Links {
         Ok(())
     }
 
-    async fn carry<T: DeserializeOwned>(
+    async fn carry<T: DeserializeOwned + 'static>(
         &self,
         id: LinkId,
         link: Link,
@@ -238,14 +262,17 @@ impl Links {
         self.0.inbox.send(Event::Closed(id)).await;
     }
 
-    async fn read<T: DeserializeOwned>(
+    async fn read<T: DeserializeOwned + 'static>(
         &self,
         id: LinkId,
         reader: &mut Reader,
         event: fn(LinkId, Vec<T>) -> Event,
     ) -> Result<(), Error> {
+        let turns = Arc::new(Semaphore::new(1));
         loop {
-            self.0.inbox.send(event(id, reader.recv().await?)).await;
+            let event = event(id, reader.recv().await?);
+            let turn = turns.clone().acquire_owned().await.expect("the semaphore is never closed");
+            let _ = self.0.inbox.0.send(Input::Frame(event, turn)).await;
         }
     }
 
@@ -315,10 +342,10 @@ async fn write(
             }
         }
         // One batch may be over the limit by itself, when a peer is told everything anew.
-        waiting.fetch_sub(batch.len(), Relaxed);
-        match &batch {
-            Outgoing::Client(messages) => writer.send_all(messages).await?,
-            Outgoing::Worker(messages) => writer.send_all(messages).await?,
+        waiting.fetch_sub(batch.size_bytes(), Relaxed);
+        match batch {
+            Outgoing::Client(messages) => writer.hand_over(messages).await?,
+            Outgoing::Worker(messages) => writer.hand_over(messages).await?,
         }
     }
     Ok(())

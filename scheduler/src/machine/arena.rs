@@ -1,16 +1,20 @@
 //! A slab that grows by chunks, so that growing copies nothing and leaves no doubled buffer behind.
 
 const CHUNK: usize = 1024;
+/// How many spare chunks one call gives back.
+const CHUNKS_PER_SHRINK: usize = 64;
 
 pub(super) struct Arena<T> {
     chunks: Vec<Vec<Option<T>>>,
+    /// Those that were in use when it was last empty. It starts afresh then, so that neighbours are close again.
+    spare: Vec<Vec<Option<T>>>,
     vacant: Vec<u32>,
     len: usize,
 }
 
 impl<T> Default for Arena<T> {
     fn default() -> Self {
-        Self { chunks: Vec::new(), vacant: Vec::new(), len: 0 }
+        Self { chunks: Vec::new(), spare: Vec::new(), vacant: Vec::new(), len: 0 }
     }
 }
 
@@ -32,7 +36,9 @@ impl<T> Arena<T> {
         }
         let index = self.len - 1;
         if index / CHUNK == self.chunks.len() {
-            self.chunks.push(Vec::with_capacity(CHUNK));
+            let mut chunk = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(CHUNK));
+            chunk.clear();
+            self.chunks.push(chunk);
         }
         self.chunks[index / CHUNK].push(Some(value));
         index as u32
@@ -43,9 +49,14 @@ impl<T> Arena<T> {
         self.len -= 1;
         self.vacant.push(index);
         if self.len == 0 && self.chunks.len() > 1 {
-            *self = Self::default();
+            self.spare.append(&mut self.chunks);
+            self.vacant = Vec::new();
         }
         Some(value)
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.spare.truncate(self.spare.len().saturating_sub(CHUNKS_PER_SHRINK));
     }
 
     pub(super) fn get(&self, index: u32) -> Option<&T> {

@@ -45,6 +45,7 @@ impl Machine {
     }
 
     pub(super) fn cancel_tasks(&mut self, client: ClientNumber, roots: Vec<TaskIndex>, force: bool) {
+        self.spread_all();
         let this = &*self;
         let mut reached: TaskSet = roots.into_iter().collect();
         spread(&mut reached, |task| {
@@ -139,6 +140,7 @@ impl Machine {
     }
 
     pub(super) fn retry_tasks(&mut self, tasks: Vec<TaskIndex>) {
+        self.spread_all();
         let this = &*self;
         let can_retry = |task: &TaskIndex| this.can_retry(*task);
         let mut failed: TaskSet = tasks.into_iter().filter(can_retry).collect();

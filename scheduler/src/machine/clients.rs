@@ -24,6 +24,9 @@ pub(super) struct Client {
     pub received: u64,
     pub durable: u64,
     pub last_restart: Option<RequestId>,
+    /// The order of the last task that it created.
+    pub last_order: u64,
+    pub over_allowance: bool,
     link: Option<LinkId>,
     /// Its number is durable, so no later scheduler will give it to another.
     pub registered: bool,
@@ -71,6 +74,8 @@ impl Clients {
             received: 0,
             durable: 0,
             last_restart: None,
+            last_order: 0,
+            over_allowance: false,
             link: None,
             registered,
             away_since,
@@ -157,8 +162,8 @@ impl Machine {
         self.clients
             .send(number, ToClient::Welcome { cluster: self.cluster, number, received, dashboard_link });
         self.clients.send(number, ToClient::Durable(durable));
-        if self.journal_fault.is_some() {
-            self.clients.send(number, ToClient::Refusing(self.journal_fault.clone()));
+        if self.refusal(number).is_some() {
+            self.tell_refusal(number);
         }
         for worker in self.workers.indices() {
             self.tell_versions(number, worker);
@@ -263,6 +268,7 @@ impl Machine {
                 }
                 self.record(|_| Record::Received(client, number));
                 self.after_commit(AfterCommit::Acknowledge(client, number));
+                self.check_allowance(client);
             }
             FromClient::CaughtUp => self.stop_awaiting_client(client),
             FromClient::Request { id, request } => self.on_request(client, id, request),
@@ -327,8 +333,10 @@ impl Machine {
         let Some(client) = self.clients.all.remove(&number) else { return };
         self.clients.by_id.remove(&client.id);
         self.record(|_| Record::ClientGone(number));
-        for (hold, task) in client.holds.iter() {
-            self.unhold(HoldId(hold), task);
+        self.agenda.orphans.push(client.holds.drain());
+        // What the journal says next may take them for gone.
+        while self.recovery.is_some() && !self.agenda.orphans.is_empty() {
+            self.drop_an_orphan();
         }
         for function in client.functions.into_values() {
             self.release_function(function);

@@ -1,8 +1,4 @@
 //! How one task's change of state spreads to its inputs and consumers.
-//!
-//! Nothing here recurses: what follows from a change goes on the [`Agenda`], and [`Machine::settle`]
-//! works it off. Tasks are woken before any is released, so a result is never freed just before it
-//! turns out to be needed.
 
 use std::sync::Arc;
 
@@ -13,53 +9,11 @@ use super::{
     AfterCommit, Machine, Record,
     load::WorkerIndex,
     observe::Incident,
-    task::{State, Stored, TaskIndex},
+    placement::FOLLOWER_INPUTS,
+    task::{State, Stored, Task, TaskIndex},
 };
 
-#[derive(Default)]
-pub(super) struct Agenda {
-    /// Tasks that may be needed, though released.
-    pub wanted: Vec<TaskIndex>,
-    /// Tasks that may no longer be needed.
-    pub unwanted: Vec<TaskIndex>,
-    /// Tasks with an input that failed.
-    pub doomed: Vec<(TaskIndex, Arc<Failure>)>,
-    /// Waiting tasks that may be ready, or able to follow their inputs to a worker.
-    pub placeable: Vec<TaskIndex>,
-}
-
 impl Machine {
-    pub(super) fn settle(&mut self) {
-        if self.recovery.is_some() {
-            return self.settle_holds_only();
-        }
-        loop {
-            if let Some(task) = self.agenda.wanted.pop() {
-                self.wake(task);
-            } else if let Some((task, failure)) = self.agenda.doomed.pop() {
-                if matches!(self.tasks[task].state, State::Waiting { .. }) {
-                    self.fail_with(task, failure);
-                }
-            } else {
-                break;
-            }
-        }
-        while let Some(task) = self.agenda.unwanted.pop() {
-            self.release_if_unneeded(task);
-        }
-        self.place_all();
-    }
-
-    /// While workers rejoin, nothing is started or freed, but what nobody can name is forgotten.
-    fn settle_holds_only(&mut self) {
-        self.agenda.wanted.clear();
-        while let Some(task) = self.agenda.unwanted.pop() {
-            if self.tasks.get(task).is_some_and(|task| !task.is_needed() && task.consumers.is_empty()) {
-                self.forget(task);
-            }
-        }
-    }
-
     /// The one place where a task's state changes.
     pub(super) fn transition(&mut self, index: TaskIndex, new: State) -> State {
         let task = &mut self.tasks[index];
@@ -82,10 +36,10 @@ impl Machine {
         if old.is_active() != is_active {
             for position in 0..self.tasks[index].inputs.len() {
                 let input = self.tasks[index].inputs[position].task;
-                let needed_by = &mut self.tasks[input].needed_by;
+                let Task { needed_by, state, .. } = &mut self.tasks[input];
                 *needed_by = if is_active { *needed_by + 1 } else { *needed_by - 1 };
                 match (is_active, *needed_by) {
-                    (true, 1) => self.agenda.wanted.push(input),
+                    (true, 1) if matches!(state, State::Released) => self.agenda.wanted.push(input),
                     (false, 0) => self.agenda.unwanted.push(input),
                     _ => {}
                 }
@@ -97,8 +51,8 @@ impl Machine {
         old
     }
 
-    fn wake(&mut self, index: TaskIndex) {
-        let task = &self.tasks[index];
+    pub(super) fn wake(&mut self, index: TaskIndex) {
+        let Some(task) = self.tasks.get(index) else { return };
         if !matches!(task.state, State::Released) || !task.is_needed() {
             return;
         }
@@ -120,14 +74,15 @@ impl Machine {
     /// Starts a task on its way again, from whatever state its inputs are in.
     pub(super) fn wait_for_inputs(&mut self, task: TaskIndex) {
         let mut missing = 0;
-        for input in self.tasks.inputs(task) {
+        for edge in &self.tasks[task].inputs {
+            let input = &self.tasks[edge.task];
             missing += u32::from(input.stored().is_none());
-            if let State::Failed(failure) = &input.state {
-                self.agenda.doomed.push((task, failure.clone()));
+            if let State::Failed(_) = input.state {
+                self.agenda.doomed.push((task, edge.task));
             }
         }
         self.transition(task, State::Waiting { missing });
-        self.agenda.placeable.push(task);
+        self.agenda.placeable.push_back(task);
     }
 
     /// For a task whose attempt ended with nothing to show.
@@ -168,10 +123,13 @@ impl Machine {
         }
         for position in 0..self.tasks[index].consumers.len() {
             let consumer = self.tasks[index].consumers[position].task;
-            match &mut self.tasks[consumer].state {
+            let Task { state, inputs, .. } = &mut self.tasks[consumer];
+            match state {
                 State::Waiting { missing } => {
                     *missing -= 1;
-                    self.agenda.placeable.push(consumer);
+                    if *missing == 0 || inputs.len() <= FOLLOWER_INPUTS {
+                        self.agenda.placeable.push_back(consumer);
+                    }
                 }
                 &mut State::Assigned { worker } => self.stop_following(consumer, worker),
                 _ => {}
@@ -187,16 +145,16 @@ impl Machine {
         self.fail_with(task, failure);
     }
 
-    fn fail_with(&mut self, index: TaskIndex, failure: Arc<Failure>) {
+    pub(super) fn fail_with(&mut self, index: TaskIndex, failure: Arc<Failure>) {
         if self.tasks[index].is_of_gang() {
             self.stop_gang_of(index);
         }
-        self.transition(index, State::Failed(failure.clone()));
+        self.transition(index, State::Failed(failure));
         self.announce(index);
         // An assigned consumer may have its input already. If not, it comes back and fails then.
         for edge in &self.tasks[index].consumers {
             if matches!(self.tasks[edge.task].state, State::Waiting { .. }) {
-                self.agenda.doomed.push((edge.task, failure.clone()));
+                self.agenda.doomed.push((edge.task, index));
             }
         }
         self.ended(index);
@@ -286,7 +244,7 @@ impl Machine {
         }
     }
 
-    fn release_if_unneeded(&mut self, index: TaskIndex) {
+    pub(super) fn release_if_unneeded(&mut self, index: TaskIndex) {
         let Some(task) = self.tasks.get(index).filter(|task| !task.is_needed()) else { return };
         let (id, forgettable) = (task.id, task.consumers.is_empty());
         match task.state {

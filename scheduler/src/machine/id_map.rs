@@ -1,14 +1,16 @@
 //! From hold and task ids to tasks. Ids come in runs, so neighbours share a page: a few bytes an
 //! entry, and few cache misses.
 
-use rustc_hash::FxHashMap;
+use whimbrel_protocol::SerialMap;
 
 use super::task::TaskIndex;
 
 const PAGE: u64 = 32;
 
+pub(super) type IntoIter = Box<dyn Iterator<Item = (u64, TaskIndex)> + Send + Sync>;
+
 #[derive(Default)]
-pub(super) struct IdMap(FxHashMap<u64, Box<Page>>);
+pub(super) struct IdMap(SerialMap<u64, Box<Page>>);
 
 #[derive(Default)]
 struct Page {
@@ -41,6 +43,13 @@ impl IdMap {
             self.0.remove(&(id / PAGE));
         }
         Some(task)
+    }
+
+    /// Gives up its memory as it goes.
+    pub(super) fn drain(self) -> IntoIter {
+        Box::new(self.0.into_iter().flat_map(|(number, page)| {
+            (0..PAGE).filter_map(move |slot| Some((number * PAGE + slot, page.get(slot)?)))
+        }))
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u64, TaskIndex)> {

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    hash::BuildHasherDefault,
     ops::{Index, IndexMut},
     sync::Arc,
     time::Duration,
@@ -10,8 +11,9 @@ use std::{
 use indexmap::{IndexMap, IndexSet};
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use slab::Slab;
+use smallvec::SmallVec;
 use whimbrel_protocol::{
-    Attempt, TaskId, WorkerId,
+    Attempt, SerialHasher, SerialSet, TaskId, WorkerId,
     message::{Booking, GangToken, Options, ToWorker, Usage, WorkerSpec},
 };
 
@@ -79,7 +81,8 @@ pub(super) struct Load {
     /// What is held by ranks, and what runs that have seceded still hold.
     pub by_ranks: Amounts,
     pub by_seceded: Amounts,
-    pub priority_ranks: BTreeMap<u32, u64>,
+    /// Each rank with how many runs have it, in order.
+    pub priority_ranks: SmallVec<[(u32, u32); 2]>,
 }
 
 impl Load {
@@ -99,10 +102,10 @@ impl Load {
             add(&mut self.backlog_us, run.cost_us.saturating_mul(slots.max(1).into()).min(1 << 40));
             add(&mut self.result_bytes, run.result_bytes);
         }
-        let rank = self.priority_ranks.entry(run.priority_rank).or_default();
-        add(rank, 1);
-        if *rank == 0 {
-            self.priority_ranks.remove(&run.priority_rank);
+        match self.priority_ranks.binary_search_by_key(&run.priority_rank, |(rank, _)| *rank) {
+            Ok(at) if sign < 0 && self.priority_ranks[at].1 == 1 => drop(self.priority_ranks.remove(at)),
+            Ok(at) => self.priority_ranks[at].1 = self.priority_ranks[at].1.wrapping_add_signed(sign as i32),
+            Err(at) => self.priority_ranks.insert(at, (run.priority_rank, 1)),
         }
         if let Some(options) = &run.booked {
             if run.seceded {
@@ -140,10 +143,10 @@ pub(super) struct Worker {
     pub admitted: bool,
     pub retiring: Option<Retiring>,
     pub restarting: bool,
-    pub runs: IndexMap<TaskId, Run, FxBuildHasher>,
+    pub runs: IndexMap<TaskId, Run, BuildHasherDefault<SerialHasher>>,
     pub load: Load,
     pub reservations: Vec<Reservation>,
-    pub replicas: FxHashSet<TaskIndex>,
+    pub replicas: SerialSet<TaskIndex>,
     pub replica_bytes: u64,
     pub finished: u64,
     /// The copies to it that have failed since one last did not.
@@ -170,7 +173,7 @@ impl Worker {
             runs: IndexMap::default(),
             load: Load::default(),
             reservations: Vec::new(),
-            replicas: FxHashSet::default(),
+            replicas: SerialSet::default(),
             replica_bytes: 0,
             finished: 0,
             copy_failures: 0,

@@ -205,7 +205,7 @@ impl Machine {
 
     pub(super) fn worker_dead(&mut self, id: WorkerId) {
         match self.workers.find(id) {
-            Some(worker) if self.workers[worker].link.is_none() => self.remove_worker(worker, Some("ended")),
+            Some(worker) if self.workers[worker].link.is_none() => self.lose_worker(worker, "ended".into()),
             Some(_) => {}
             None => self.stop_awaiting_worker(id),
         }
@@ -216,14 +216,35 @@ impl Machine {
         for index in self.workers.indices() {
             let worker = &self.workers[index];
             if self.now.saturating_sub(worker.last_heard) > timeout {
-                self.remove_worker(
-                    index,
-                    Some(&format!("was silent for {}", humantime::format_duration(timeout))),
-                );
+                self.lose_worker(index, format!("was silent for {}", humantime::format_duration(timeout)));
             } else if worker.link.is_none() {
                 self.instructions.push(Instruction::Probe(worker.spec.contact.clone()));
             }
         }
+    }
+
+    /// Drops a worker, over several turns if it has many replicas. Until then it counts as away.
+    fn lose_worker(&mut self, worker: WorkerIndex, fault: String) {
+        let id = self.workers[worker].id();
+        if self.workers[worker].replicas.len() <= self.settings.steps_per_turn {
+            self.remove_worker(worker, Some(&fault));
+        } else if self.agenda.lost.iter().all(|(other, _)| *other != id) {
+            self.unlink_worker(worker, None);
+            self.agenda.lost.push((id, fault));
+        }
+    }
+
+    pub(super) fn write_off_lost_workers(&mut self) {
+        let Some((id, fault)) = self.agenda.lost.pop() else { return };
+        // One that is back has said anew what it holds.
+        let Some(worker) = self.workers.find(id).filter(|worker| self.workers[*worker].link.is_none()) else {
+            return;
+        };
+        let some = self.workers[worker].replicas.iter().take(self.settings.steps_per_turn);
+        for task in some.copied().collect::<Vec<_>>() {
+            self.remove_replica(task, worker);
+        }
+        self.lose_worker(worker, fault);
     }
 
     pub(super) fn close_worker(&mut self, worker: WorkerIndex, reason: &str) {

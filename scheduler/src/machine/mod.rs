@@ -3,6 +3,8 @@
 //! Feed [`Machine::handle`] every event that is at hand, then call [`Machine::flush`] once: it hands
 //! out work, and gives at most one batch of messages per link. No event can make it panic.
 
+mod agenda;
+mod allowance;
 mod arena;
 mod cancel;
 mod clients;
@@ -15,6 +17,8 @@ mod graph;
 mod hand_over;
 mod id_map;
 mod jobs;
+mod key_map;
+mod line;
 mod load;
 mod membership;
 pub mod observe;
@@ -41,8 +45,15 @@ use whimbrel_protocol::{
 
 pub use self::jobs::{JobChange, Order, Place, Reading, Report, Saved, Saving, Ticket, Unsaved};
 use self::{
-    clients::Clients, functions::Functions, graph::Agenda, hand_over::Copies, load::Workers, queue::Classes,
-    recovery::Recovery, requests::Goal, task::Tasks,
+    agenda::{Agenda, Steps},
+    clients::Clients,
+    functions::Functions,
+    hand_over::Copies,
+    load::Workers,
+    queue::Classes,
+    recovery::Recovery,
+    requests::Goal,
+    task::Tasks,
 };
 pub use self::{
     coordination::Change,
@@ -74,6 +85,10 @@ pub struct Settings {
     pub idle_timeout: Option<Duration>,
     /// The most that small results take in the scheduler's memory.
     pub inline_budget_bytes: usize,
+    /// The most that one client's tasks take in the scheduler's memory before its next are refused.
+    pub client_memory_bytes: u64,
+    /// How many tasks a turn may touch beyond those that its events name. See [`Machine::is_behind`].
+    pub steps_per_turn: usize,
     pub journalled: bool,
     pub dashboard_link: Option<String>,
 }
@@ -86,6 +101,8 @@ impl Default for Settings {
             client_timeout: Duration::from_secs(60),
             idle_timeout: None,
             inline_budget_bytes: 64 << 20,
+            client_memory_bytes: u64::MAX,
+            steps_per_turn: 4096,
             journalled: false,
             dashboard_link: None,
         }
@@ -178,6 +195,7 @@ impl Machine {
     /// A machine with no history. `cluster` stands unless one is [restored](Self::restore).
     pub fn new(settings: Settings, cluster: ClusterId) -> Self {
         Self {
+            agenda: Agenda { steps: Steps::each(settings.steps_per_turn), ..Agenda::default() },
             settings,
             cluster,
             now: Duration::ZERO,
@@ -189,7 +207,6 @@ impl Machine {
             clients: Clients::default(),
             workers: Workers::default(),
             links: FxHashMap::default(),
-            agenda: Agenda::default(),
             copies: Copies::default(),
             gangs: gangs::Gangs::new(cluster),
             coordination: Default::default(),
@@ -253,6 +270,8 @@ impl Machine {
 
     pub fn flush(&mut self, out: &mut Vec<Instruction>) {
         self.finish_recovery_if_due();
+        self.write_off_lost_workers();
+        self.settle();
         self.run_committed();
         self.flush_coordination();
         if self.recovery.is_none() {
@@ -263,6 +282,7 @@ impl Machine {
             self.dispatch_with_gangs();
             self.feed_idle_workers();
         }
+        self.agenda.steps = Steps::each(self.settings.steps_per_turn);
         if !self.records.is_empty() {
             self.last_mark.0 += 1;
             out.push(Instruction::Journal(self.last_mark, std::mem::take(&mut self.records)));
@@ -284,6 +304,8 @@ impl Machine {
     }
 
     fn tick(&mut self) {
+        self.tasks.shrink();
+        self.lift_refusals();
         self.tick_output();
         self.tick_coordination();
         self.goals_stale = true;
@@ -316,10 +338,8 @@ impl Machine {
 
     fn set_journal_fault(&mut self, fault: Option<String>) {
         if self.journal_fault != fault {
-            for client in self.clients.numbers() {
-                self.clients.send(client, ToClient::Refusing(fault.clone()));
-            }
             self.journal_fault = fault;
+            self.clients.numbers().into_iter().for_each(|client| self.tell_refusal(client));
         }
     }
 

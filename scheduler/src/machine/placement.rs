@@ -13,6 +13,7 @@ use whimbrel_protocol::message::{
 
 use super::{
     Machine,
+    agenda::take_step,
     load::{Run, Worker, WorkerIndex},
     queue::ClassIndex,
     task::{State, Stored, Task, TaskIndex},
@@ -29,28 +30,28 @@ const RESIDENT_US: u64 = 1 << 36;
 /// How many workers are compared for one task.
 pub(super) const SAMPLE: usize = 8;
 /// A task with more inputs than this waits for them in the scheduler.
-const FOLLOWER_INPUTS: usize = 8;
+pub(super) const FOLLOWER_INPUTS: usize = 8;
 
 enum Drained {
     Empty,
-    Blocked,
+    /// Its first task can go nowhere now.
+    Blocked(TaskIndex),
     /// Another class has the next task.
     Overtaken(Precedence),
 }
 
 impl Machine {
     pub(super) fn place_all(&mut self) {
-        let mut next = 0;
         // Placing a task may add its consumer, to follow it.
-        while let Some(&task) = self.agenda.placeable.get(next) {
-            next += 1;
+        while let Some(task) =
+            self.agenda.placeable.pop_front_if(|_| take_step(&mut self.agenda.steps.placements))
+        {
             match self.tasks.get(task).map(|task| &task.state) {
                 Some(State::Waiting { missing: 0 }) => self.place(task, None),
                 Some(State::Waiting { .. }) => self.follow_inputs(task),
                 _ => {}
             }
         }
-        self.agenda.placeable.clear();
     }
 
     /// Places a task whose inputs are done. `thief` is an idle worker that it was taken back for.
@@ -187,6 +188,7 @@ impl Machine {
 
     /// Hands queued tasks to workers with room, in order of precedence across all classes.
     pub(super) fn dispatch(&mut self) {
+        (self.tasks.front, self.agenda.undrawn) = (None, false);
         let mut heads = BinaryHeap::new();
         for class in self.classes.waiting.iter().copied().collect::<SmallVec<[_; 8]>>() {
             self.classes[class].refresh(&self.workers);
@@ -202,7 +204,11 @@ impl Machine {
             let rival = heads.peek().map(|Reverse((precedence, _))| *precedence);
             match self.drain(class, rival) {
                 Drained::Overtaken(precedence) => heads.push(Reverse((precedence, class))),
-                Drained::Empty | Drained::Blocked => {}
+                Drained::Blocked(task) if !self.classes[class].eligible().is_empty() => {
+                    let order = self.tasks[task].order;
+                    self.tasks.front = Some(self.tasks.front.map_or(order, |front| front.min(order)));
+                }
+                Drained::Empty | Drained::Blocked(_) => {}
             }
         }
         self.settle();
@@ -219,8 +225,12 @@ impl Machine {
                 share > 0 && self.workers[worker].has_room() && self.admits(task, worker)
             };
             let Some((worker, share)) = turn.filter(goes_on).or_else(|| self.next_turn(class, task)) else {
-                return Drained::Blocked;
+                return Drained::Blocked(task);
             };
+            if !take_step(&mut self.agenda.steps.draws) {
+                self.agenda.undrawn = true;
+                return Drained::Blocked(task);
+            }
             turn = Some((worker, share.saturating_sub(1)));
             self.assign(task, worker);
             self.place_all();
@@ -235,7 +245,7 @@ impl Machine {
         // A long backlog must not keep out a task that outranks all of it.
         let outranks = |worker: &Worker| {
             worker.load.occupied > worker.slots()
-                && worker.load.priority_ranks.keys().next().is_some_and(|best| rank < *best)
+                && worker.load.priority_ranks.first().is_some_and(|(best, _)| rank < *best)
         };
         let open = |index: &&WorkerIndex| {
             let worker = &self.workers[**index];

@@ -5,7 +5,7 @@
 
 use std::{
     cmp::Reverse,
-    collections::{BinaryHeap, VecDeque},
+    collections::BinaryHeap,
     ops::{Index, IndexMut},
     time::Duration,
 };
@@ -19,6 +19,7 @@ use whimbrel_protocol::{
 };
 
 use super::{
+    line::Line,
     load::{Worker, WorkerIndex, Workers},
     task::{State, TaskIndex, Tasks},
 };
@@ -108,11 +109,14 @@ pub(super) struct Class {
     /// The tasks in the state `Queued`. Entries of others stay until they surface.
     pub queued: usize,
     /// Most tasks arrive in order, and skip the heap.
-    in_order: VecDeque<Entry>,
+    in_order: Line<Entry>,
     out_of_order: BinaryHeap<Reverse<Entry>>,
     /// Sorted, as of `epoch`.
     eligible: Vec<WorkerIndex>,
+    /// Whether that is every worker.
+    fits_all: bool,
     epoch: Option<u64>,
+    index: ClassIndex,
     digest: Digest,
     tasks: u64,
 }
@@ -121,6 +125,7 @@ impl Class {
     pub(super) fn refresh(&mut self, workers: &Workers) {
         if self.epoch.replace(workers.epoch) != Some(workers.epoch) {
             self.eligible = self.needs.eligible(workers);
+            self.fits_all = self.eligible.len() == workers.len();
         }
     }
 
@@ -132,15 +137,15 @@ impl Class {
     /// Whether the worker could take one now, if it had room.
     pub(super) fn admits(&self, index: WorkerIndex, worker: &Worker) -> bool {
         worker.takes_work()
-            && self.eligible.binary_search(&index).is_ok()
+            && (self.fits_all || self.eligible.binary_search(&index).is_ok())
             && self.needs.booking.as_ref().is_none_or(|booking| worker.can_book(booking))
             && (!self.needs.is_pressed(worker) || worker.has_free_slot())
     }
 
     /// The queued task that goes first.
     pub(super) fn head(&mut self, tasks: &Tasks) -> Option<Entry> {
-        while self.in_order.pop_front_if(|entry| !is_live(entry, tasks)).is_some() {}
-        while self.out_of_order.peek().is_some_and(|entry| !is_live(&entry.0, tasks)) {
+        while self.in_order.pop_front_if(|entry| !is_live(entry, self.index, tasks)).is_some() {}
+        while self.out_of_order.peek().is_some_and(|entry| !is_live(&entry.0, self.index, tasks)) {
             self.out_of_order.pop();
         }
         self.in_order.front().into_iter().chain(self.out_of_order.peek().map(|entry| &entry.0)).min().copied()
@@ -151,7 +156,8 @@ impl Class {
         let mut live: Vec<_> = self.entries(tasks).collect();
         live.sort_unstable();
         live.dedup();
-        (self.in_order, self.out_of_order) = (live.into(), BinaryHeap::new());
+        (self.in_order, self.out_of_order) = Default::default();
+        live.into_iter().for_each(|entry| self.in_order.push_back(entry));
     }
 
     /// How many queued tasks go before that precedence. In a queue of over `most`, the error is an estimate.
@@ -176,12 +182,14 @@ impl Class {
     /// The queued tasks, in no order. One that was queued again may come twice.
     pub(super) fn entries<'a>(&'a self, tasks: &'a Tasks) -> impl Iterator<Item = Entry> + 'a {
         let all = self.in_order.iter().chain(self.out_of_order.iter().map(|entry| &entry.0));
-        all.filter(|entry| is_live(entry, tasks)).copied()
+        all.filter(|entry| is_live(entry, self.index, tasks)).copied()
     }
 }
 
-fn is_live(&(precedence, task): &Entry, tasks: &Tasks) -> bool {
-    tasks.get(task).is_some_and(|task| matches!(task.state, State::Queued) && task.precedence() == precedence)
+fn is_live(&(precedence, task): &Entry, class: ClassIndex, tasks: &Tasks) -> bool {
+    tasks.get(task).is_some_and(|task| {
+        matches!(task.state, State::Queued) && task.class == class && task.precedence() == precedence
+    })
 }
 
 #[derive(Default)]
@@ -253,7 +261,6 @@ impl Classes {
         class.queued -= 1;
         if class.queued == 0 {
             class.in_order.clear();
-            class.in_order.shrink_to(4096);
             class.out_of_order.clear();
             class.out_of_order.shrink_to(4096);
             self.waiting.swap_remove(&index);
@@ -263,10 +270,21 @@ impl Classes {
     fn intern(&mut self, needs: Needs) -> ClassIndex {
         let digest = Digest::of(&rmp_serde::to_vec(&needs).expect("needs are plain data"));
         *self.by_digest.entry(digest).or_insert_with(|| {
-            let (in_order, out_of_order, eligible) = Default::default();
-            let class =
-                Class { needs, queued: 0, in_order, out_of_order, eligible, epoch: None, digest, tasks: 0 };
-            ClassIndex(self.slab.insert(class) as u32)
+            let (in_order, out_of_order, eligible, fits_all, epoch, queued, tasks) = Default::default();
+            let index = ClassIndex(self.slab.vacant_key() as u32);
+            self.slab.insert(Class {
+                needs,
+                queued,
+                in_order,
+                out_of_order,
+                eligible,
+                fits_all,
+                epoch,
+                index,
+                digest,
+                tasks,
+            });
+            index
         })
     }
 }

@@ -15,6 +15,7 @@ use whimbrel_protocol::{
 
 use super::{
     Machine,
+    agenda::{Agenda, Steps},
     coordination::{Change, KEEPER},
     recovery::Recovery,
     submit::Recipe,
@@ -137,7 +138,7 @@ impl Machine {
         let journalled = std::mem::take(&mut self.settings.journalled);
         let restored = records.into_iter().try_for_each(|record| self.replay(record));
         self.settings.journalled = journalled;
-        self.agenda = Default::default();
+        self.agenda = Agenda { steps: Steps::each(self.settings.steps_per_turn), ..Agenda::default() };
         restored
     }
 
@@ -181,7 +182,7 @@ impl Machine {
                 let name = &self.functions[function].function.name;
                 if keyed
                     && key != KeySpec::Unique
-                    && self.tasks.by_key.contains_key(&key.digest(name, self.cluster, id))
+                    && self.tasks.by_key.get(key.digest(name, self.cluster, id)).is_some()
                 {
                     return Err("a key is given twice");
                 }

@@ -19,6 +19,7 @@ impl Machine {
         if let Some(recovery) = &mut self.recovery {
             return recovery.hold_reports(self.workers[worker].id(), reports);
         }
+        self.agenda.steps.allow_for(reports.len());
         for report in reports {
             match report {
                 FromWorker::Ended { task, attempt, outcome } => self.on_ended(worker, task, attempt, outcome),

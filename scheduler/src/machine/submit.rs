@@ -46,11 +46,10 @@ impl Machine {
             Op::Undefine(id) => self.define(client, id, None),
             Op::Submit { options, rows } => {
                 let options = (*options != Options::default()).then_some(options);
+                self.agenda.steps.allow_for(rows.len());
                 for row in rows {
                     self.submit(client, &options, row)?;
                 }
-                // Tasks are woken last first, and should be placed in the order that they came.
-                self.agenda.wanted.reverse();
             }
             Op::Attach { hold, key } => self.attach(client, hold, key)?,
             Op::Watch(holds) => {
@@ -59,6 +58,7 @@ impl Machine {
                 }
             }
             Op::Release(holds) => {
+                self.agenda.steps.allow_for(holds.len());
                 holds.into_iter().filter(|hold| hold.client() == client).for_each(|hold| self.release(hold))
             }
             Op::Cancel { holds, force } => self.cancel(client, &holds, force),
@@ -148,7 +148,8 @@ impl Machine {
         self.record(|machine| machine.task_record(task));
         match refusal {
             Some(fault) => self.fail(task, Failure::shared(FailureKind::Refused, fault)),
-            None => self.agenda.wanted.push(task),
+            None if self.recovery.is_none() => self.wake(task),
+            None => {}
         }
         Ok(())
     }
@@ -164,12 +165,10 @@ impl Machine {
         if row.key == KeySpec::Unique {
             return None;
         }
-        let index = self.find_by_digest(row.key.digest(
-            &self.functions[function].function.name,
-            self.cluster,
-            row.hold.into(),
-        ))?;
-        let task = &self.tasks[index];
+        let digest = row.key.digest(&self.functions[function].function.name, self.cluster, row.hold.into());
+        let index = self.find_by_digest(digest)?;
+        self.catch_up_on(index);
+        let task = self.tasks.get(index)?;
         let same_inputs = task.inputs.iter().map(|edge| edge.task).eq(inputs.iter().copied());
         let same = task.function == function && task.arguments == row.arguments && same_inputs;
         // A name that nobody holds is free again, though its last task may live on as an input.
@@ -217,7 +216,7 @@ impl Machine {
             (keyed && key != KeySpec::Unique).then(|| key.digest(&entry.function.name, self.cluster, id));
         self.functions.count(function, None, Some(state.status()));
         inputs.iter().for_each(|&input| self.functions.count_input(function, self.tasks[input].function));
-        self.tasks.next_order += 1;
+        let order = self.next_order(HoldId(id.0).client(), inputs);
         let task = Task {
             id,
             key,
@@ -229,7 +228,7 @@ impl Machine {
             consumers: SmallVec::new(),
             holds: SmallVec::new(),
             state,
-            order: self.tasks.next_order,
+            order,
             needed_by: 0,
             retries_used: 0,
             crashes: 0,
@@ -249,6 +248,22 @@ impl Machine {
             self.form_gang(index);
         }
         index
+    }
+
+    /// While tasks wait for workers, a client's next task joins at the front of the line and not at
+    /// its end, so clients take turns however much one of them has submitted.
+    fn next_order(&mut self, client: ClientNumber, inputs: &[TaskIndex]) -> u64 {
+        let start = self.tasks.front.unwrap_or(self.tasks.last_order);
+        let after_inputs = inputs.iter().map(|input| self.tasks[*input].order).fold(start, u64::max);
+        let order = match self.clients.get_mut(client) {
+            Some(client) => {
+                client.last_order = client.last_order.max(after_inputs) + 1;
+                client.last_order
+            }
+            None => self.tasks.last_order + 1,
+        };
+        self.tasks.last_order = self.tasks.last_order.max(order);
+        order
     }
 
     fn attach(&mut self, client: ClientNumber, hold: HoldId, key: Key) -> Result<(), Fault> {
@@ -275,9 +290,10 @@ impl Machine {
     fn add_hold(&mut self, hold: HoldId, task: TaskIndex, watched: bool) {
         self.record(|machine| Record::Held(hold, machine.tasks[task].id, watched));
         self.hold(hold, task, watched);
-        self.agenda.wanted.push(task);
         if watched && matches!(self.tasks[task].state, State::Done(_) | State::Failed(_)) {
             self.tell(hold, task);
+        } else if self.recovery.is_none() {
+            self.wake(task);
         }
     }
 

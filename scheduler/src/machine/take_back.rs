@@ -77,7 +77,7 @@ impl Machine {
 
     /// Moves work from crowded workers to those that the queues have nothing for.
     pub(super) fn feed_idle_workers(&mut self) {
-        if self.workers.idle.is_empty() {
+        if self.workers.idle.is_empty() || self.agenda.undrawn {
             return;
         }
         for _ in 0..VICTIMS.min(self.workers.crowded.len()) {

@@ -9,12 +9,13 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 use whimbrel_protocol::{
-    Blob, Digest, HoldId, Key, KeySpec, TaskId,
+    Blob, ClientNumber, Digest, HoldId, Key, KeySpec, TaskId,
     message::{Failure, Options, Precedence, ResultInfo, TaskStatus},
 };
 
 use super::{
-    Machine, arena::Arena, functions::FunctionIndex, id_map::IdMap, load::WorkerIndex, queue::ClassIndex,
+    Machine, arena::Arena, functions::FunctionIndex, id_map::IdMap, key_map::KeyMap, load::WorkerIndex,
+    queue::ClassIndex,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -93,7 +94,7 @@ pub(super) struct Task {
     pub consumers: SmallVec<[Edge; 2]>,
     pub holds: SmallVec<[Hold; 1]>,
     pub state: State,
-    /// Its place in the order of creation. Inputs always come earlier.
+    /// Its place in line. Inputs always come earlier, and so do its client's earlier tasks.
     pub order: u64,
     /// The edges from active consumers.
     pub needed_by: u32,
@@ -145,8 +146,12 @@ pub(super) struct Tasks {
     arena: Arena<Task>,
     by_id: IdMap,
     /// Tasks with a unique key are not here: their digest holds their id.
-    pub by_key: FxHashMap<Digest, TaskIndex>,
-    pub next_order: u64,
+    pub by_key: KeyMap,
+    pub last_order: u64,
+    /// The earliest order among the tasks that wait for a worker to have room.
+    pub front: Option<u64>,
+    /// About what the tasks that each client created take.
+    bytes_by_client: FxHashMap<ClientNumber, u64>,
     /// The size of all arguments.
     pub argument_bytes: u64,
     inline: Slab<Blob>,
@@ -181,7 +186,7 @@ impl Tasks {
 
     pub(super) fn insert(&mut self, task: Task, inputs: &[TaskIndex]) -> TaskIndex {
         let id = task.id;
-        self.argument_bytes += task.arguments.len() as u64;
+        self.weigh(id, weight(&task, inputs.len()), task.arguments.len(), u64::wrapping_add);
         let index = TaskIndex(self.arena.insert(task));
         self.by_id.insert(id.0, index);
         for (position, &input) in (0..).zip(inputs) {
@@ -192,10 +197,32 @@ impl Tasks {
         index
     }
 
-    /// Leaves a task that is not under way with no inputs.
+    /// Leaves a task that is not under way with no inputs and no arguments.
     pub(super) fn cut_inputs(&mut self, index: TaskIndex) {
         self.leave_inputs(index);
-        self[index].inputs = SmallVec::new();
+        let task = &mut self[index];
+        let (id, before) = (task.id, weight(task, task.inputs.len()));
+        let (_, arguments) = (std::mem::take(&mut task.inputs), std::mem::take(&mut task.arguments));
+        self.weigh(id, before - weight(&self[index], 0), arguments.len(), u64::wrapping_sub);
+    }
+
+    fn weigh(&mut self, task: TaskId, bytes: u64, argument_bytes: usize, apply: impl Fn(u64, u64) -> u64) {
+        self.argument_bytes = apply(self.argument_bytes, argument_bytes as u64);
+        let client = HoldId(task.0).client();
+        let total = self.bytes_by_client.entry(client).or_default();
+        *total = apply(*total, bytes);
+        if *total == 0 {
+            self.bytes_by_client.remove(&client);
+        }
+    }
+
+    pub(super) fn bytes_of(&self, client: ClientNumber) -> u64 {
+        self.bytes_by_client.get(&client).copied().unwrap_or(0)
+    }
+
+    /// Gives back some of the memory that is no longer in use.
+    pub(super) fn shrink(&mut self) {
+        self.arena.shrink();
     }
 
     fn leave_inputs(&mut self, index: TaskIndex) {
@@ -213,7 +240,7 @@ impl Tasks {
         self.leave_inputs(index);
         let task = self.arena.remove(index.0).expect("the task exists");
         self.by_id.remove(task.id.0);
-        self.argument_bytes -= task.arguments.len() as u64;
+        self.weigh(task.id, weight(&task, task.inputs.len()), task.arguments.len(), u64::wrapping_sub);
         task
     }
 
@@ -240,6 +267,11 @@ impl Tasks {
     pub(super) fn result_info(&self, stored: &Stored) -> ResultInfo {
         ResultInfo { size_bytes: stored.size_bytes, resident: stored.resident, inline: self.inline(stored) }
     }
+}
+
+/// About what a task takes, with its entries in all tables.
+fn weight(task: &Task, inputs: usize) -> u64 {
+    (350 + task.arguments.len() + 2 * inputs * size_of::<Edge>()) as u64
 }
 
 fn inline_cost(value: &Blob) -> usize {
@@ -272,7 +304,7 @@ impl Machine {
     }
 
     pub(super) fn find_by_digest(&self, digest: Digest) -> Option<TaskIndex> {
-        self.tasks.by_key.get(&digest).copied().or_else(|| {
+        self.tasks.by_key.get(digest).or_else(|| {
             let task = self.tasks.find(TaskId(digest.1))?;
             (self.tasks[task].keyed && self.digest_of(task) == digest).then_some(task)
         })
@@ -282,7 +314,7 @@ impl Machine {
     pub(super) fn unkey(&mut self, task: TaskIndex) {
         if std::mem::take(&mut self.tasks[task].keyed) && self.tasks[task].key != KeySpec::Unique {
             let digest = self.digest_of(task);
-            self.tasks.by_key.remove(&digest);
+            self.tasks.by_key.remove(digest);
         }
     }
 }

@@ -19,8 +19,11 @@ macro_rules! ensure {
 }
 
 impl Machine {
-    /// Names the first invariant that does not hold.
+    /// Names the first invariant that does not hold. They are due only when it is not behind.
     pub fn validate(&self) -> Result<(), String> {
+        if self.is_behind() {
+            return Ok(());
+        }
         self.validate_coordination()?;
         self.validate_jobs()?;
         self.validate_gangs()?;
@@ -186,6 +189,7 @@ impl Machine {
     pub fn validate_empty(&self) -> Result<(), String> {
         ensure!(self.tasks.len() == 0, "{} tasks are left", self.tasks.len());
         ensure!(self.tasks.by_key.is_empty(), "keys are left");
+        ensure!(!self.is_behind(), "steps are left");
         ensure!(self.functions.iter().next().is_none(), "functions are left");
         ensure!(self.gangs.is_empty(), "gangs are left");
         ensure!(self.classes.in_use() == 0, "classes are left");

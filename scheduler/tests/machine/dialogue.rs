@@ -40,7 +40,11 @@ pub(crate) fn worker_hello(worker: u64, slots: u32, resources: &[(&str, f64)]) -
 impl Dialogue {
     /// With one worker for each count of slots, numbered from 0.
     pub(crate) fn new(slots: &[u32]) -> Self {
-        let machine = Machine::new(Settings::default(), ClusterId::random());
+        Self::with(Settings::default(), slots)
+    }
+
+    pub(crate) fn with(settings: Settings, slots: &[u32]) -> Self {
+        let machine = Machine::new(settings, ClusterId::random());
         let (now, to_client, to_workers, attempts, batches) = Default::default();
         let mut this = Self { machine, now, to_client, to_workers, attempts, batches };
         this.event(Event::ClientOpened(CLIENT, ClientHello { id: ClientId::random(), resumes: None }));

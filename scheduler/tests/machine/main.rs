@@ -7,4 +7,5 @@ mod job_world;
 mod jobs;
 mod observed;
 mod placement;
+mod sharing;
 mod why;

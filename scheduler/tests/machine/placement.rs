@@ -1,6 +1,7 @@
 use std::time::Duration;
 
 use whimbrel_protocol::{HoldId, message::*};
+use whimbrel_scheduler::machine::Event;
 
 use crate::dialogue::Dialogue;
 
@@ -124,5 +125,8 @@ fn a_long_chain_is_failed_explained_and_forgotten_without_recursion() {
     talk.ops(vec![Op::Cancel { holds: vec![HoldId(1)], force: false }]);
     assert_eq!(talk.failure(LENGTH).unwrap().kind, FailureKind::Cancelled);
     talk.ops(vec![Op::Release((1..=LENGTH).map(HoldId).collect())]);
+    while talk.machine.is_behind() {
+        talk.event(Event::Tick);
+    }
     assert_eq!(talk.machine.task_count(), 0);
 }

@@ -50,6 +50,7 @@ impl World {
             worker_timeout: WORKER_TIMEOUT,
             client_timeout: 4 * WORKER_TIMEOUT,
             inline_budget_bytes: [0, 200, 1 << 20][self.rng.usize(..3)],
+            steps_per_turn: [1, 3, 4096][self.rng.usize(..3)],
             journalled: self.scheduler.journalled,
             ..Settings::default()
         };
@@ -117,6 +118,11 @@ impl World {
         let mut instructions = Vec::new();
         machine.flush(&mut instructions);
         machine.validate().map_err(|fault| format!("in the scheduler, {fault}"))?;
+        if machine.is_behind() {
+            scheduler.flush_planned = true;
+            let delay = self.up_to(self.faults.longest_delay);
+            self.plan(delay, Action::SchedulerFlush(life));
+        }
         self.check_gangs_start_whole(&instructions)?;
         for instruction in instructions {
             self.carry_out(instruction)?;

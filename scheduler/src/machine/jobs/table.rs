@@ -9,7 +9,7 @@ use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 use serde::{Deserialize, Serialize};
 use whimbrel_protocol::{
-    Blob, Digest, TaskId,
+    Digest, TaskId,
     message::{FailureKind, JobId, RowState, Runtime},
 };
 
@@ -214,8 +214,6 @@ impl Machine {
         if self.functions[function].function.runtime == Runtime::Scattered {
             self.agenda.unwanted.extend(self.tasks[index].inputs.iter().map(|edge| edge.task));
             self.tasks.cut_inputs(index);
-            self.tasks.argument_bytes -= self.tasks[index].arguments.len() as u64;
-            self.tasks[index].arguments = Blob::default();
         }
         let task = &mut self.tasks[index];
         let class = self.classes.join(&self.functions[function].function, task.options.as_deref());
