@@ -77,6 +77,7 @@ async fn splice(
 ) -> Result<(), Error> {
     while offset < end {
         let len = STEP_BYTES.min(end - offset) as usize;
+        segment.expect(offset..offset + len as u64);
         let moving = || splicer.copy(socket, segment.file(), offset, len);
         offset += progress(patience, socket.async_io(Interest::READABLE, moving)).await? as u64;
         yield_now().await;

@@ -1,10 +1,12 @@
 //! What only Linux has: anonymous shared memory, copies inside the kernel, and sockets with no file.
 
+mod huge;
+
 use std::{
     ffi::OsString,
     fs::File,
     io,
-    ops::{Deref, DerefMut},
+    ops::{Deref, DerefMut, Range},
     os::{
         fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
         unix::{
@@ -19,9 +21,15 @@ use std::{
 use memmap2::{MmapMut, MmapOptions, MmapRaw};
 use rustix::{
     fs::{FlockOperation, MemfdFlags, fcntl_get_seals, flock, memfd_create, sendfile},
+    mm::MapFlags,
     pipe::{PipeFlags, SpliceFlags, fcntl_setpipe_size, pipe_with, splice},
     process::{Resource, Rlimit, getrlimit, setrlimit},
 };
+
+use self::huge::{Aligned, HUGE_BYTES};
+
+/// Fresh pages are zeroed, and then filled while they are still in the cache.
+const WRITE_STEP_BYTES: usize = 4 << 20;
 
 /// A file with no name that holds one value at a time. Nothing is left of it after `kill -9`.
 ///
@@ -36,7 +44,16 @@ impl Segment {
     }
 
     pub fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<()> {
-        self.0.write_all_at(bytes, offset)
+        for (offset, bytes) in (offset..).step_by(WRITE_STEP_BYTES).zip(bytes.chunks(WRITE_STEP_BYTES)) {
+            self.expect(offset..offset + bytes.len() as u64);
+            self.0.write_all_at(bytes, offset)?;
+        }
+        Ok(())
+    }
+
+    /// Readies a part that is about to be written, and whose bytes are lost by that.
+    pub(crate) fn expect(&self, to_write: Range<u64>) {
+        huge::request(&self.0, to_write);
     }
 
     pub fn resize(&self, size_bytes: u64) -> io::Result<()> {
@@ -114,10 +131,18 @@ impl Lease {
 
     /// Maps the value privately. The mapping needs no descriptor, and keeps the claim by itself.
     pub fn map(&self) -> io::Result<Mapping> {
+        if self.size_bytes >= HUGE_BYTES {
+            return Ok(Mapping(Pages::Aligned(Aligned::map(
+                &self.file,
+                0..self.size_bytes,
+                MapFlags::PRIVATE,
+            )?)));
+        }
         let mut options = MmapOptions::new();
         // SAFETY: the file is at least this long, and its owner neither writes nor shrinks it while
         // the lease's lock is held, which the kernel does for as long as the mapping lasts.
-        unsafe { options.len(self.size_bytes as usize).no_reserve_swap().map_copy(&self.file) }.map(Mapping)
+        let memory = unsafe { options.len(self.size_bytes as usize).no_reserve_swap().map_copy(&self.file) }?;
+        Ok(Mapping(Pages::Plain(memory)))
     }
 }
 
@@ -135,7 +160,14 @@ impl From<Lease> for OwnedFd {
 
 /// A value in page-aligned memory. Writes are seen by nobody else.
 #[derive(Debug)]
-pub struct Mapping(MmapMut);
+pub struct Mapping(Pages);
+
+#[derive(Debug)]
+enum Pages {
+    Plain(MmapMut),
+    /// Of a leased segment.
+    Aligned(Aligned),
+}
 
 impl Mapping {
     /// Zeroes, to receive a value into.
@@ -143,7 +175,7 @@ impl Mapping {
         let memory = MmapMut::map_anon(size_bytes)?;
         // Large pages fill several times faster. Where there are none, small ones do.
         let _ = memory.advise(memmap2::Advice::HugePage);
-        Ok(Self(memory))
+        Ok(Self(Pages::Plain(memory)))
     }
 }
 
@@ -151,13 +183,21 @@ impl Deref for Mapping {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        &self.0
+        match &self.0 {
+            Pages::Plain(memory) => memory,
+            // SAFETY: the mapping is private, and its lease keeps the file as it is.
+            Pages::Aligned(memory) => unsafe { memory.0.as_ref() },
+        }
     }
 }
 
 impl DerefMut for Mapping {
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.0
+        match &mut self.0 {
+            Pages::Plain(memory) => memory,
+            // SAFETY: as for reading.
+            Pages::Aligned(memory) => unsafe { memory.0.as_mut() },
+        }
     }
 }
 
@@ -185,6 +225,7 @@ impl Window {
         offset: u64,
         len: usize,
     ) -> io::Result<Self> {
+        segment.expect(offset..offset + len as u64);
         let memory = MmapOptions::new().offset(offset).len(len).populate().map_raw(&segment.0)?;
         Ok(Self { memory, _lease: Some(lease) })
     }
