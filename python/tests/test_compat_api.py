@@ -82,9 +82,11 @@ def differences(name, theirs, ours):
 
 
 def is_same_default(theirs, ours):
-    """We write None for an empty container, and have our own `no_default`."""
+    """We write None for an empty container and for our own `Adaptive`, and have our own `no_default`."""
     texts = {re.sub(" at 0x[0-9a-f]+", "", repr(default)) for default in (theirs, ours)}
-    return len(texts) == 1 or (ours is None and theirs == {})
+    return len(texts) == 1 or (
+        ours is None and (theirs == {} or getattr(theirs, "__name__", "") == "Adaptive")
+    )
 
 
 @pytest.mark.with_distributed

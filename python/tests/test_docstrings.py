@@ -26,6 +26,8 @@ def test_every_example_gives_what_it_shows(client):
             prompts += count
             name = ".".join(path.relative_to(package.parent).with_suffix("").parts)
             module = importlib.import_module(name.removesuffix(".__init__"))
-            for test in doctest.DocTestFinder().find(module, globs={**vars(module), **names, "client": client}):
+            for test in doctest.DocTestFinder().find(
+                module, globs={**vars(module), **names, "client": client}
+            ):
                 runner.run(test)
     assert (runner.failures, runner.tries) == (0, prompts)

@@ -79,8 +79,8 @@ class Cluster(Service[Handle]):
     def adapt(
         self,
         Adaptive: type[Adaptive] | None = None,
-        minimum: int | None = None,
-        maximum: float | None = None,
+        minimum: int | None = 0,
+        maximum: float | None = math.inf,
         minimum_cores: int | None = None,
         maximum_cores: int | None = None,
         minimum_memory: str | None = None,

@@ -62,12 +62,18 @@ def listen(addr: str, handle_comm: Handler, deserialize: bool = True, **kwargs: 
 
 
 async def connect(
-    addr: str, timeout: Duration | None = None, deserialize: bool = True, **connection_args: Any
+    addr: str,
+    timeout: Duration | None = None,
+    deserialize: bool = True,
+    handshake_overrides: None = None,
+    **connection_args: Any,
 ) -> Comm:
     """Dials until something answers, or raises ``OSError`` after ``timeout``, by default 30 s.
 
     The other keywords are those of ``Security.get_connection_args``.
     """
+    if handshake_overrides:
+        raise NotImplementedError("connect does not support handshake_overrides")
     scheme, loc = _parse(addr, connection_args)
     if timeout is not None:
         connection_args["timeout"] = timeout
