@@ -39,21 +39,21 @@ pub(super) fn encode(value: &Bound<'_, PyAny>) -> PyResult<Option<Encoded>> {
     let Some(buffer) = PyUntypedBuffer::get(value).ok().filter(|buffer| buffer.len_bytes() > 0) else {
         return Ok(None);
     };
-    let (data, writable) = if buffer.is_c_contiguous() || buffer.is_fortran_contiguous() {
-        (Lent::of(value)?, true)
-    } else if buffer.strides().iter().all(|&stride| stride == 0) {
-        let number = value.getattr(intern!(py, "flat"))?.get_item(PySlice::new(py, 0, 1, 1))?;
-        (Lent::of(&number)?, !buffer.readonly())
-    } else {
+    let is_contiguous = buffer.is_c_contiguous() || buffer.is_fortran_contiguous();
+    if !is_contiguous && buffer.strides().iter().any(|&stride| stride != 0) {
         return Ok(None);
-    };
+    }
     let mut head = Writer::new();
-    head.integer(writable.into());
+    head.integer((is_contiguous || !buffer.readonly()).into());
     head.scalar(&character, 2);
     head.array(buffer.dimensions());
     buffer.shape().iter().for_each(|&length| head.integer(length as i64));
     head.array(buffer.dimensions());
     buffer.strides().iter().for_each(|&stride| head.integer(stride as i64));
+    let data = match is_contiguous {
+        true => Lent::of_buffer(buffer)?,
+        false => Lent::of(&value.getattr(intern!(py, "flat"))?.get_item(PySlice::new(py, 0, 1, 1))?)?,
+    };
     Ok(Some(Encoded::described(ARRAY, &head.finish()[1..], data)))
 }
 

@@ -13,7 +13,10 @@ pub(crate) struct Lent(PyUntypedBuffer);
 
 impl Lent {
     pub(crate) fn of(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let buffer = PyUntypedBuffer::get(object)?;
+        Self::of_buffer(PyUntypedBuffer::get(object)?)
+    }
+
+    pub(crate) fn of_buffer(buffer: PyUntypedBuffer) -> PyResult<Self> {
         if buffer.is_c_contiguous() || buffer.is_fortran_contiguous() {
             Ok(Self(buffer))
         } else {

@@ -6,6 +6,7 @@
 mod capture;
 mod control;
 mod intake;
+mod outputs;
 mod queue;
 mod reporter;
 

@@ -8,13 +8,8 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use whimbrel_protocol::{Blob, ClusterId, Key, KeySpec, Mapping, SerialMap, TaskId, message::Function};
 
-use crate::{executor::MAX_JOBS, process::region::Region};
-
-/// When a job is sent, the worker may not have heard of `MAX_JOBS` ends, and as many jobs may run
-/// before it. So no job names an older output than this.
-const RECENT_OUTPUTS: usize = 2 * MAX_JOBS;
-/// Beyond this, the oldest outputs go early, and a job that names one is bounced.
-const RECENT_OUTPUT_BYTES: usize = 4 << 20;
+use super::outputs::Outputs;
+use crate::process::region::Region;
 
 /// A function, and the place for what the runtime loads from it.
 pub struct Definition<T> {
@@ -76,16 +71,14 @@ pub(super) struct Queue<T> {
     pub(super) ready: VecDeque<Queued<T>>,
     /// Each job that runs or is parked, with those that are parked behind it.
     open: SerialMap<u64, Vec<Queued<T>>>,
-    outputs: SerialMap<u64, Blob>,
-    output_order: VecDeque<u64>,
-    output_bytes: usize,
+    outputs: Outputs,
     pub(super) residents: SerialMap<u64, Arc<T>>,
 }
 
 impl<T> Queue<T> {
     pub(super) fn new() -> Self {
-        let (ready, open, outputs, output_order, residents) = Default::default();
-        Self { ready, open, outputs, output_order, output_bytes: 0, residents }
+        let (ready, open, outputs, residents) = Default::default();
+        Self { ready, open, outputs, residents }
     }
 
     /// Claims the first job that can run, or names one that never can.
@@ -123,7 +116,7 @@ impl<T> Queue<T> {
     fn resolve(&self, inputs: &mut [Pending<T>]) -> Result<(), u64> {
         for input in inputs {
             if let Pending::MadeBy(prior) = *input {
-                let output = self.outputs.get(&prior).cloned().map(Given::Bytes);
+                let output = self.outputs.get(prior).cloned().map(Given::Bytes);
                 let given = output.or_else(|| self.residents.get(&prior).cloned().map(Given::Resident));
                 *input = Pending::Given(given.ok_or(prior)?);
             }
@@ -139,12 +132,6 @@ impl<T> Queue<T> {
     }
 
     pub(super) fn remember(&mut self, ticket: u64, output: Blob) {
-        self.output_bytes += output.len();
         self.outputs.insert(ticket, output);
-        self.output_order.push_back(ticket);
-        while self.output_order.len() > RECENT_OUTPUTS || self.output_bytes > RECENT_OUTPUT_BYTES {
-            let Some(oldest) = self.output_order.pop_front() else { break };
-            self.output_bytes -= self.outputs.remove(&oldest).map_or(0, |output| output.len());
-        }
     }
 }
