@@ -75,13 +75,12 @@ impl Aligned {
                 mmap_anonymous(null_mut(), whole_pages + slack, ProtFlags::empty(), MapFlags::PRIVATE)?;
             let before = reserved.addr().next_multiple_of(slack) - reserved.addr();
             let start = reserved.byte_add(before);
-            if let Err(error) = mmap(start, len, access, flags | MapFlags::FIXED, file, range.start) {
-                let _ = munmap(reserved, whole_pages + slack);
-                return Err(error.into());
-            }
+            let mapped = mmap(start, len, access, flags | MapFlags::FIXED, file, range.start);
             for (spare, len) in [(reserved, before), (start.byte_add(whole_pages), slack - before)] {
                 let _empty = munmap(spare, len);
             }
+            // A failure may have freed its addresses, which another thread may have taken since.
+            mapped?;
             Ok(Self(NonNull::slice_from_raw_parts(NonNull::new_unchecked(start.cast()), len)))
         }
     }
