@@ -75,7 +75,7 @@ impl Outgoing {
 
 /// The way to a link's writer. Dropping it closes the link.
 pub(crate) struct Outbox {
-    sender: mpsc::UnboundedSender<Outgoing>,
+    sender: mpsc::UnboundedSender<(Outgoing, usize)>,
     waiting: Arc<AtomicUsize>,
     _close_on_drop: DropGuard,
 }
@@ -93,8 +93,10 @@ impl Outbox {
                 }
             }
         }
-        self.waiting.fetch_add(messages.size_bytes(), Relaxed) < OUTBOX_BYTES
-            && self.sender.send(messages).is_ok()
+        // One batch may be over the limit by itself, when a peer is told everything anew.
+        let size_bytes = messages.size_bytes().min(OUTBOX_BYTES / 2);
+        self.waiting.fetch_add(size_bytes, Relaxed) < OUTBOX_BYTES
+            && self.sender.send((messages, size_bytes)).is_ok()
     }
 }
 
@@ -328,21 +330,21 @@ fn proves_absence(error: &Error) -> bool {
 
 async fn write(
     writer: &mut Writer,
-    mut queue: mpsc::UnboundedReceiver<Outgoing>,
+    mut queue: mpsc::UnboundedReceiver<(Outgoing, usize)>,
     waiting: &AtomicUsize,
 ) -> Result<(), Error> {
-    while let Some(mut batch) = queue.recv().await {
+    while let Some((mut batch, mut size_bytes)) = queue.recv().await {
         while batch.len() < 4096
-            && let Ok(more) = queue.try_recv()
+            && let Ok((more, more_bytes)) = queue.try_recv()
         {
+            size_bytes += more_bytes;
             match (&mut batch, more) {
                 (Outgoing::Client(messages), Outgoing::Client(more)) => messages.extend(more),
                 (Outgoing::Worker(messages), Outgoing::Worker(more)) => messages.extend(more),
                 _ => unreachable!("a link has one kind of peer"),
             }
         }
-        // One batch may be over the limit by itself, when a peer is told everything anew.
-        waiting.fetch_sub(batch.size_bytes(), Relaxed);
+        waiting.fetch_sub(size_bytes, Relaxed);
         match batch {
             Outgoing::Client(messages) => writer.hand_over(messages).await?,
             Outgoing::Worker(messages) => writer.hand_over(messages).await?,

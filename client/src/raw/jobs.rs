@@ -83,6 +83,9 @@ impl Core {
 
         // The rows are only borrowed, because their inputs must not be dropped under the lock.
         let mut state = shared.open().map_err(|refusal| Error::Disconnected(refusal.message.clone()))?;
+        if let Some(refusal) = &state.refusing {
+            return Err(refusal.clone().into());
+        }
         if let Some(ended) = rows.iter().flat_map(|row| &row.inputs).find(|input| !input.is_live()) {
             return Err(ended.failure().unwrap_or_else(|| cancellation(ended)).into());
         }

@@ -131,13 +131,18 @@ impl Machine {
             return;
         }
         let holds = self.tasks[task].holds.iter().map(|hold| hold.id);
-        let is_orphan = |hold: &HoldId| {
-            hold.client() != super::coordination::KEEPER && self.clients.get(hold.client()).is_none()
-        };
-        for hold in holds.filter(is_orphan).collect::<Vec<_>>() {
+        for hold in holds.filter(|hold| self.is_orphan(*hold)).collect::<Vec<_>>() {
             self.unhold(hold, task);
         }
-        self.release_if_unneeded(task);
+        if !self.tasks[task].is_needed() {
+            self.spread_all();
+            self.release_if_unneeded(task);
+        }
+    }
+
+    /// Whether its client has gone, so that it is about to be dropped.
+    pub(super) fn is_orphan(&self, hold: HoldId) -> bool {
+        hold.client() != super::coordination::KEEPER && self.clients.get(hold.client()).is_none()
     }
 
     /// While workers rejoin, nothing is started or freed, but what nobody can name is forgotten.

@@ -19,10 +19,11 @@ impl Machine {
     }
 
     /// Called after each batch. Rows that were under way are still taken, so that none fails
-    /// unheard, but not without end.
-    pub(super) fn check_allowance(&mut self, number: ClientNumber) {
+    /// unheard, but not without end. A job is taken whole.
+    pub(super) fn check_allowance(&mut self, number: ClientNumber, has_submitted: bool) {
         let (bytes, most_bytes) = (self.tasks.bytes_of(number), self.settings.client_memory_bytes);
-        if bytes > most_bytes.saturating_add(most_bytes / 2).saturating_add(UNDER_WAY_BYTES) {
+        if has_submitted && bytes > most_bytes.saturating_add(most_bytes / 2).saturating_add(UNDER_WAY_BYTES)
+        {
             self.remove_client(number, Some(&self.describe_allowance()));
         } else if let Some(client) = self.clients.get_mut(number)
             && bytes > most_bytes
@@ -45,7 +46,7 @@ impl Machine {
     fn describe_allowance(&self) -> String {
         format!(
             "this client's tasks take over {} of the scheduler's memory\n\
-             hint: wait for some and drop their futures, or start the scheduler with a higher --client-memory",
+             hint: drop some futures or forget a job, or start the scheduler with a higher --client-memory",
             ByteSize(self.settings.client_memory_bytes)
         )
     }

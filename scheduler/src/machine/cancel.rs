@@ -53,10 +53,9 @@ impl Machine {
         });
         let held_by_another = |task: &TaskIndex| {
             !force
-                && this.tasks[*task]
-                    .holds
-                    .iter()
-                    .any(|hold| hold.id.client() != client && hold.id != super::jobs::PIN)
+                && this.tasks[*task].holds.iter().any(|hold| {
+                    hold.id.client() != client && hold.id != super::jobs::PIN && !this.is_orphan(hold.id)
+                })
         };
         let mut spared: TaskSet = reached.iter().copied().filter(held_by_another).collect();
         spread(&mut spared, |task| {

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use rustc_hash::{FxHashMap, FxHashSet};
 use whimbrel_protocol::{
     ClientId, ClientNumber, FunctionId, HoldId, RequestId, WorkerId,
-    message::{ClientHello, FromClient, ResultInfo, ToClient},
+    message::{ClientHello, FromClient, Op, ResultInfo, ToClient},
 };
 
 use super::{
@@ -258,6 +258,7 @@ impl Machine {
                     );
                 }
                 session.received = number;
+                let has_submitted = ops.iter().any(|op| matches!(op, Op::Submit { .. }));
                 for op in ops {
                     let applied = self.apply(client, op);
                     self.settle();
@@ -268,7 +269,7 @@ impl Machine {
                 }
                 self.record(|_| Record::Received(client, number));
                 self.after_commit(AfterCommit::Acknowledge(client, number));
-                self.check_allowance(client);
+                self.check_allowance(client, has_submitted);
             }
             FromClient::CaughtUp => self.stop_awaiting_client(client),
             FromClient::Request { id, request } => self.on_request(client, id, request),

@@ -264,6 +264,8 @@ pub(super) struct Workers {
     /// Where the next search of the crowded begins.
     pub next_victim: usize,
     pub total_slots: u64,
+    /// No run has ever had a worse priority, so a task of this one outranks none.
+    pub worst_priority_rank: u32,
     /// Changes whenever a worker comes, goes or retires.
     pub epoch: u64,
     /// Every Rust function that some worker has offered.
@@ -335,6 +337,7 @@ impl Workers {
     }
 
     pub(super) fn add_run(&mut self, index: WorkerIndex, id: TaskId, run: Run) {
+        self.worst_priority_rank = self.worst_priority_rank.max(run.priority_rank);
         let worker = &mut self[index];
         worker.load.count(&worker.spec, &run, 1);
         worker.runs.insert(id, run);

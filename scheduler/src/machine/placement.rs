@@ -35,7 +35,7 @@ pub(super) const FOLLOWER_INPUTS: usize = 8;
 enum Drained {
     Empty,
     /// Its first task can go nowhere now.
-    Blocked(TaskIndex),
+    Blocked,
     /// Another class has the next task.
     Overtaken(Precedence),
 }
@@ -188,7 +188,7 @@ impl Machine {
 
     /// Hands queued tasks to workers with room, in order of precedence across all classes.
     pub(super) fn dispatch(&mut self) {
-        (self.tasks.front, self.agenda.undrawn) = (None, false);
+        self.agenda.undrawn = false;
         let mut heads = BinaryHeap::new();
         for class in self.classes.waiting.iter().copied().collect::<SmallVec<[_; 8]>>() {
             self.classes[class].refresh(&self.workers);
@@ -204,12 +204,11 @@ impl Machine {
             let rival = heads.peek().map(|Reverse((precedence, _))| *precedence);
             match self.drain(class, rival) {
                 Drained::Overtaken(precedence) => heads.push(Reverse((precedence, class))),
-                Drained::Blocked(task) if !self.classes[class].eligible().is_empty() => {
-                    let order = self.tasks[task].order;
-                    self.tasks.front = Some(self.tasks.front.map_or(order, |front| front.min(order)));
-                }
-                Drained::Empty | Drained::Blocked(_) => {}
+                Drained::Empty | Drained::Blocked => {}
             }
+        }
+        if self.classes.waiting.is_empty() && self.agenda.placeable.is_empty() {
+            self.tasks.front = self.tasks.last_order;
         }
         self.settle();
     }
@@ -225,13 +224,16 @@ impl Machine {
                 share > 0 && self.workers[worker].has_room() && self.admits(task, worker)
             };
             let Some((worker, share)) = turn.filter(goes_on).or_else(|| self.next_turn(class, task)) else {
-                return Drained::Blocked(task);
+                return Drained::Blocked;
             };
             if !take_step(&mut self.agenda.steps.draws) {
                 self.agenda.undrawn = true;
-                return Drained::Blocked(task);
+                return Drained::Blocked;
             }
             turn = Some((worker, share.saturating_sub(1)));
+            if self.tasks[task].inputs.is_empty() {
+                self.tasks.front = self.tasks.front.max(self.tasks[task].order);
+            }
             self.assign(task, worker);
             self.place_all();
         }
@@ -260,7 +262,8 @@ impl Machine {
         let best = *if class.eligible().len() <= SAMPLE {
             class.eligible().iter().filter(open).min_by_key(cost)
         } else {
-            let crowded = workers.crowded.iter().take(SAMPLE);
+            let crowded =
+                workers.crowded.iter().take(if rank < workers.worst_priority_rank { SAMPLE } else { 0 });
             workers
                 .idle
                 .iter()

@@ -253,8 +253,8 @@ impl Machine {
     /// While tasks wait for workers, a client's next task joins at the front of the line and not at
     /// its end, so clients take turns however much one of them has submitted.
     fn next_order(&mut self, client: ClientNumber, inputs: &[TaskIndex]) -> u64 {
-        let start = self.tasks.front.unwrap_or(self.tasks.last_order);
-        let after_inputs = inputs.iter().map(|input| self.tasks[*input].order).fold(start, u64::max);
+        let after_inputs =
+            inputs.iter().map(|input| self.tasks[*input].order).fold(self.tasks.front, u64::max);
         let order = match self.clients.get_mut(client) {
             Some(client) => {
                 client.last_order = client.last_order.max(after_inputs) + 1;
@@ -320,9 +320,12 @@ impl Machine {
         task.holds.retain(|hold| hold.id != id);
         if task.holds.is_empty() {
             self.agenda.unwanted.push(index);
-            // Nobody is left to bring the value that its consumers wait for.
-            if matches!(task.state, State::AwaitingData) && task.needed_by > 0 {
-                self.fail_as_lost(index);
+            if matches!(task.state, State::AwaitingData) {
+                // Nobody is left to bring the value that its consumers wait for, or are about to.
+                self.spread_all();
+                if self.tasks[index].needed_by > 0 {
+                    self.fail_as_lost(index);
+                }
             }
         }
     }

@@ -148,8 +148,8 @@ pub(super) struct Tasks {
     /// Tasks with a unique key are not here: their digest holds their id.
     pub by_key: KeyMap,
     pub last_order: u64,
-    /// The earliest order among the tasks that wait for a worker to have room.
-    pub front: Option<u64>,
+    /// How far the line has moved: the order of the latest root that was drawn from a queue. It never goes back.
+    pub front: u64,
     /// About what the tasks that each client created take.
     bytes_by_client: FxHashMap<ClientNumber, u64>,
     /// The size of all arguments.

@@ -5,7 +5,10 @@ use std::sync::Arc;
 use whimbrel_protocol::{message::*, *};
 use whimbrel_scheduler::machine::{Event, LinkId, Settings};
 
-use crate::dialogue::{CLIENT, Dialogue};
+use crate::{
+    dialogue::{CLIENT, Dialogue},
+    placement::booking,
+};
 
 const OTHER: LinkId = LinkId(2000);
 
@@ -114,4 +117,56 @@ fn the_results_of_a_lost_worker_are_written_off_over_many_turns_and_all_made_aga
     again.sort_unstable();
     assert_eq!(again, Vec::from_iter(1..=200));
     assert_eq!(talk.machine.survey().workers.len(), 1);
+}
+
+#[test]
+fn a_task_that_waits_for_long_lets_no_new_client_jump_the_line() {
+    let mut talk = Dialogue::new(&[1]);
+    talk.join(1, 1, &[("licence", 1.0)]);
+    talk.submit(booking("licence", 1.0), [(1, vec![]), (2, vec![])]);
+    talk.roots(3..=100);
+    for _ in 3..=50 {
+        let [task] = talk.assigned(0)[..] else { panic!("one slot takes one slow task") };
+        talk.finish(0, task, 1_000_000, 8);
+    }
+    let others = other_submits(&mut talk, &["a", "b", "c", "d", "e"]);
+    let mut started = Vec::new();
+    for _ in 0..5 {
+        started.extend(talk.assigned(0));
+        talk.finish(0, started[started.len() - 1], 1_000_000, 8);
+    }
+    assert_eq!(started.iter().filter(|task| others.contains(task)).count(), 2);
+}
+
+#[test]
+fn a_cancel_stops_a_task_whose_other_holder_has_just_gone() {
+    let mut talk = in_small_steps(&[1]);
+    talk.roots(1..=1000);
+    assert_eq!(talk.assigned(0), [1]);
+    other_submits(&mut talk, &[]);
+    let hold = HoldId::new(ClientNumber(1), 1);
+    let batch = |number, op| Event::FromClient(OTHER, vec![FromClient::Batch { number, ops: vec![op] }]);
+    talk.event(batch(2, Op::Attach { hold, key: "t1".into() }));
+    talk.machine.handle(talk.now, Event::FromClient(CLIENT, vec![FromClient::Goodbye]));
+    talk.event(batch(3, Op::Cancel { holds: vec![hold], force: false }));
+    assert_eq!(talk.take(0, |message| matches!(message, ToWorker::Stop { .. }).then_some(())).len(), 1);
+}
+
+#[test]
+fn a_result_that_a_lost_one_needs_again_is_not_freed_for_a_row_of_its_key() {
+    let mut talk = in_small_steps(&[200]);
+    talk.roots([1]);
+    talk.assigned(0);
+    talk.finish(0, 1, 1_000_000, 1000);
+    talk.submit(Options::default(), [(2, vec![1])]);
+    talk.roots(3..=100);
+    catch_up(&mut talk);
+    talk.assigned(0).into_iter().for_each(|task| talk.finish(0, task, 1_000_000, 1000));
+    // The first is released just as its consumer is lost, whose wake waits behind the others'.
+    let lost = FromWorker::Lost((2..=100).map(TaskId).collect());
+    talk.machine.handle(talk.now, Event::FromWorker(LinkId(0), vec![lost]));
+    talk.ops(vec![Op::Release(vec![HoldId(1)])]);
+    other_submits(&mut talk, &["t1"]);
+    catch_up(&mut talk);
+    assert_eq!(talk.freed(0), [0; 0]);
 }

@@ -140,6 +140,8 @@ impl Machine {
             return;
         }
         let turn = first.turn();
+        // No client's later tasks may go before it.
+        self.tasks.front = self.tasks.front.max(turn.1);
         self.gangs.of_rank.extend(ranks.iter().map(|rank| (*rank, index)));
         let (attempt, attempts, retries_used, losses, has_recalled) = Default::default();
         let gang =
