@@ -91,14 +91,15 @@ def test_a_line_that_native_code_leaves_open_is_its_tasks(client):
     assert [future.logs() for future in futures] == ["one", "two", "three"]
 
 
-def test_quick_tasks_that_write_to_the_descriptor_are_told_apart(client):
+@pytest.mark.parametrize(("count", "every"), [(600, 3), (6000, 700)])
+def test_quick_tasks_that_write_to_the_descriptor_are_told_apart(client, count, every):
     def write(number):
-        if number % 3 == 0:
+        if number % every == 0:
             os.write(1, b"%d\n" % number)
 
-    futures = client.map(write, range(600))
+    futures = client.map(write, range(count))
     client.gather(futures)
-    assert [future.logs() for future in futures] == [f"{n}\n" * (n % 3 == 0) for n in range(600)]
+    assert [future.logs() for future in futures] == [f"{n}\n" * (n % every == 0) for n in range(count)]
 
 
 def test_a_worker_in_this_process_keeps_logs_and_gives_the_streams_back(capsys):

@@ -112,7 +112,8 @@ impl Clients {
             if let Some(Client { link: Some(link), outbox, .. }) = self.all.get_mut(&number)
                 && !outbox.is_empty()
             {
-                out.push(Instruction::ToClient(*link, std::mem::take(outbox)));
+                let room = Vec::with_capacity(outbox.len().min(4096));
+                out.push(Instruction::ToClient(*link, std::mem::replace(outbox, room)));
             }
         }
     }

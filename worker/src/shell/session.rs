@@ -70,7 +70,8 @@ impl Session {
 
     pub(super) fn flush(&mut self) {
         if let Some(uplink) = self.uplink.as_ref().filter(|_| !self.outbox.is_empty()) {
-            uplink.send(std::mem::take(&mut self.outbox));
+            let room = Vec::with_capacity(self.outbox.len().min(4096));
+            uplink.send(std::mem::replace(&mut self.outbox, room));
         }
     }
 

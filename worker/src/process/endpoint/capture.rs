@@ -7,12 +7,13 @@ use std::{
     fs::File,
     io::{self, Write},
     mem::MaybeUninit,
-    os::fd::{AsRawFd, BorrowedFd, OwnedFd},
+    os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     sync::atomic::Ordering::Relaxed,
     thread,
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use rustix::{
     event::{Timespec, epoll},
     fs::fstat,
@@ -23,21 +24,25 @@ use whimbrel_protocol::{
     message::{Sampled, Stream},
 };
 
-use super::Endpoint;
+use super::{Endpoint, tripwire::Tripwire};
 use crate::process::wire::Report;
 
 const PIECE_BYTES: usize = 64 << 10;
 const FIRST_PAUSE: Duration = Duration::from_micros(20);
 const LONGEST_PAUSE: Duration = Duration::from_millis(2);
+/// How often the poller is asked before a tripwire is made, and before one that was tripped is set again.
+const ASKS_PER_SETTING: u32 = 256;
 
 pub(super) struct Capture {
     /// Ready while a pipe holds something. Asking it is the cheapest system call that tells.
     poller: OwnedFd,
     streams: [Captured; 2],
+    /// It saves asking, and comes with how often the poller has been asked. `None` if it cannot be had.
+    shortcut: Mutex<Option<(Option<Tripwire>, u32)>>,
 }
 
 struct Captured {
-    _reader: OwnedFd,
+    reader: OwnedFd,
     inode: (u64, u64),
     /// What the descriptor was before: the worker's own stream.
     original: Option<File>,
@@ -63,16 +68,37 @@ impl Capture {
             if unsafe { libc::dup2(writer.as_raw_fd(), standard(stream).as_raw_fd()) } < 0 {
                 return Err(io::Error::last_os_error());
             }
-            Ok((Captured { _reader: reader, inode: inode(standard(stream))?, original }, writer))
+            Ok((Captured { reader, inode: inode(standard(stream))?, original }, writer))
         };
         let (out, err) =
             (replace(Stream::Stdout, out, out_writer)?, replace(Stream::Stderr, err, err_writer)?);
         // With a writer that is never closed, a pipe is ready only when it holds something.
         std::mem::forget((out.1, err.1));
-        Ok(Self { poller, streams: [out.0, err.0] })
+        Ok(Self { poller, streams: [out.0, err.0], shortcut: Mutex::new(Some((None, 0))) })
+    }
+
+    fn is_untouched(&self) -> bool {
+        let Some(mut shortcut) = self.shortcut.try_lock() else { return false };
+        let Some((wire, asks)) = &mut *shortcut else { return false };
+        if wire.as_ref().is_some_and(Tripwire::is_intact) {
+            return true;
+        }
+        *asks = (*asks + 1) % ASKS_PER_SETTING;
+        if *asks == 0 {
+            let pipes = self.streams.each_ref().map(|captured| captured.reader.as_fd());
+            let set = wire
+                .take()
+                .map_or_else(Tripwire::new, Ok)
+                .and_then(|mut wire| wire.set(pipes).map(|()| wire));
+            *shortcut = set.ok().map(|wire| (Some(wire), 0));
+        }
+        false
     }
 
     fn is_empty(&self) -> bool {
+        if self.is_untouched() {
+            return true;
+        }
         let mut events = [MaybeUninit::uninit()];
         !epoll::wait(&self.poller, &mut events, Some(&Timespec::default()))
             .is_ok_and(|(ready, _)| !ready.is_empty())

@@ -9,6 +9,7 @@ mod intake;
 mod outputs;
 mod queue;
 mod reporter;
+mod tripwire;
 
 use std::{
     collections::BTreeMap,
