@@ -97,14 +97,15 @@ impl Draw {
     }
 
     /// How many edges it draws for all of these nodes, or why it cannot.
-    pub(crate) fn total<'a>(
+    pub(crate) fn total(
         self,
         files: &PartFiles,
-        pieces: impl Iterator<Item = &'a [u32]>,
+        pieces: impl Iterator<Item = Vec<u32>>,
     ) -> Result<usize, Error> {
         let mut total = 0;
         for positions in pieces {
-            total += own_in_edges(files, positions)?.iter().map(|span| self.count(span.len())).sum::<usize>();
+            total +=
+                own_in_edges(files, &positions)?.iter().map(|span| self.count(span.len())).sum::<usize>();
         }
         within_limit(total)
     }

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 use tokio::{runtime::Handle, sync::oneshot, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
-use whimbrel_protocol::{Error as LinkError, Link, WorkerId, Writer};
+use whimbrel_protocol::{Blob, Error as LinkError, Link, WorkerId, Writer};
 use whimbrel_worker::Registry;
 
 use super::wire::{
     CLIENT_PATIENCE, PIECE_BYTES, PIECE_NODES, PartId, Presence, Purpose, Refusal, Request, SERVICE,
-    from_blob, pulse,
+    pieces_of, pulse,
 };
 use crate::{
     Book, Error,
@@ -166,10 +166,10 @@ async fn answer_requests(link: &mut Link, held: &Held) -> Result<(), LinkError> 
                 }
             }
             Request::Draw { draw, positions, places } => {
-                send_edges(writer, files, draw, &from_blob(&positions), &from_blob(&places)).await?;
+                send_edges(writer, files, draw, &positions, &places).await?;
             }
             Request::Rows { table, positions } => {
-                send_rows(writer, files, table, &from_blob(&positions)).await?;
+                send_rows(writer, files, table, &positions).await?;
             }
         }
     }
@@ -179,16 +179,16 @@ async fn send_edges(
     writer: &mut Writer,
     files: &PartFiles,
     draw: Draw,
-    positions: &[u32],
-    places: &[u32],
+    positions: &Blob,
+    places: &Blob,
 ) -> Result<(), LinkError> {
     if places.len() != positions.len() {
         return Err(LinkError::Malformed("a request lacks the places of its nodes".into()));
     }
-    let pieces = positions.chunks(PIECE_NODES);
-    if announce(writer, draw.total(files, pieces.clone()), |&edges| edges).await?.is_some() {
-        for (positions, places) in pieces.zip(places.chunks(PIECE_NODES)) {
-            let mut drawn = draw.within(files, positions, places).map_err(io::Error::other)?;
+    let pieces = |numbers| pieces_of(numbers, PIECE_NODES);
+    if announce(writer, draw.total(files, pieces(positions)), |&edges| edges).await?.is_some() {
+        for (positions, places) in pieces(positions).zip(pieces(places)) {
+            let mut drawn = draw.within(files, &positions, &places).map_err(io::Error::other)?;
             writer.write_raw(bytemuck::cast_slice(&drawn.counts)).await?;
             for array in drawn.arrays(0..drawn.sources.len()) {
                 writer.write_raw(array).await?;
@@ -202,15 +202,16 @@ async fn send_rows(
     writer: &mut Writer,
     files: &PartFiles,
     table: usize,
-    positions: &[u32],
+    positions: &Blob,
 ) -> Result<(), LinkError> {
     let unknown = || LinkError::Malformed("a request names node data that does not exist".into());
     let (data, row_bytes) = files.node_data.get(table).ok_or_else(unknown)?;
-    let (pieces, mut piece) = (positions.chunks(PIECE_BYTES.div_ceil(*row_bytes)), Vec::new());
-    let checked = positions.chunks(PIECE_NODES).try_for_each(|positions| files.rows(positions).map(drop));
-    if announce(writer, checked, |()| positions.len()).await?.is_some() {
+    let (pieces, mut piece) = (pieces_of(positions, PIECE_BYTES.div_ceil(*row_bytes)), Vec::new());
+    let checked =
+        pieces_of(positions, PIECE_NODES).try_for_each(|positions| files.rows(&positions).map(drop));
+    if announce(writer, checked, |()| positions.len() / size_of::<u32>()).await?.is_some() {
         for positions in pieces {
-            let rows = files.rows(positions).map_err(io::Error::other)?;
+            let rows = files.rows(&positions).map_err(io::Error::other)?;
             piece.resize(rows.len() * row_bytes, 0);
             copy_rows(data.bytes(), &mut piece, *row_bytes, rows.iter().copied().zip(0..));
             writer.write_raw(&piece).await?;

@@ -10,9 +10,9 @@ use crate::{Error, sampling::Draw};
 
 pub(super) const SERVICE: &str = "graph";
 /// Rows travel in pieces of about this size, so that a server's buffers stay small.
-pub(super) const PIECE_BYTES: usize = 64 << 10;
+pub(super) const PIECE_BYTES: usize = 48 << 10;
 /// For the same reason, edges are drawn and sent for this many nodes at a time.
-pub(super) const PIECE_NODES: usize = 1024;
+pub(super) const PIECE_NODES: usize = 384;
 /// How long a server may be silent before its part counts as lost.
 pub(super) const SERVER_PATIENCE: Duration = Duration::from_secs(10);
 /// How long a client may be silent before what it holds is freed.
@@ -57,8 +57,9 @@ pub(super) fn to_blob(numbers: &[u32]) -> Blob {
     bytemuck::cast_slice::<u32, u8>(numbers).into()
 }
 
-pub(super) fn from_blob(blob: &Blob) -> Vec<u32> {
-    blob.as_chunks().0.iter().copied().map(u32::from_le_bytes).collect()
+/// Its numbers, that many at a time.
+pub(super) fn pieces_of(blob: &Blob, count: usize) -> impl Iterator<Item = Vec<u32>> {
+    blob.as_chunks().0.chunks(count).map(|piece| piece.iter().copied().map(u32::from_le_bytes).collect())
 }
 
 /// A server's error, which its client reports as if it had met it itself.
