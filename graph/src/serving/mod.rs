@@ -8,6 +8,7 @@ mod keeper;
 mod queries;
 mod reader;
 mod server;
+mod threads;
 mod wire;
 
 pub use self::{

@@ -1,15 +1,16 @@
 //! The service in each worker: it maps the parts that it is told to, and answers their readers.
 
-use std::{collections::VecDeque, future::pending, io, path::PathBuf, sync::Arc, thread};
+use std::{collections::VecDeque, future::pending, io, path::PathBuf, sync::Arc};
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use tokio::{runtime::Handle, sync::oneshot, task::spawn_blocking};
+use tokio::{sync::oneshot, task::spawn_blocking};
 use tokio_util::sync::CancellationToken;
 use uuid::Uuid;
 use whimbrel_protocol::{Blob, Error as LinkError, Link, WorkerId, Writer};
 use whimbrel_worker::Registry;
 
+use super::threads::Threads;
 use super::wire::{
     CLIENT_PATIENCE, PIECE_BYTES, PIECE_NODES, PartId, Presence, Purpose, Refusal, Request, SERVICE,
     pieces_of, pulse,
@@ -42,6 +43,7 @@ struct Held {
     folder: PathBuf,
     fingerprint: String,
     ended: CancellationToken,
+    threads: Threads,
     /// Dropped last, when the files are no longer mapped.
     _freed: oneshot::Sender<()>,
 }
@@ -72,7 +74,7 @@ impl Server {
                     .unwrap_or(Ok(()))
             }
             Purpose::Read(id) => match self.find(&mut link, worker, id).await? {
-                Some(held) => read_on_a_thread(link, held).await,
+                Some(held) => read_apart(link, held).await,
                 None => Ok(()),
             },
         }
@@ -94,7 +96,14 @@ impl Server {
             let (files, fingerprint) =
                 (PartFiles::open(&opened, key.1.part)?, opened.manifest.fingerprint.clone());
             Ok((
-                Held { files, folder, fingerprint, ended: CancellationToken::new(), _freed },
+                Held {
+                    files,
+                    folder,
+                    fingerprint,
+                    ended: CancellationToken::new(),
+                    threads: Threads::default(),
+                    _freed,
+                },
                 opened.manifest,
             ))
         };
@@ -138,18 +147,14 @@ impl Server {
     }
 }
 
-/// Reading a mapped file may wait for the disk, which the worker's runtime must not. On one thread,
-/// rows also go from the file to the socket while they are in the cache.
-async fn read_on_a_thread(mut link: Link, held: Arc<Held>) -> Result<(), LinkError> {
-    let (runtime, stop, (done, outcome)) = (Handle::current(), held.ended.child_token(), oneshot::channel());
+/// Reading a mapped file may wait for the disk, which the worker's runtime must not.
+async fn read_apart(mut link: Link, held: Arc<Held>) -> Result<(), LinkError> {
+    let (threads, stop) = (held.threads.handle()?, held.ended.child_token());
     let _stop = stop.clone().drop_guard();
     link.reader.set_patience(None);
     link.writer.set_patience(None);
-    thread::Builder::new().name("whimbrel-graph".into()).spawn(move || {
-        let ended = runtime.block_on(stop.run_until_cancelled(answer_requests(&mut link, &held)));
-        let _ = done.send(ended.unwrap_or(Ok(())));
-    })?;
-    outcome.await.unwrap_or(Ok(()))
+    let reading = async move { stop.run_until_cancelled(answer_requests(&mut link, &held)).await };
+    threads.spawn(reading).await.ok().flatten().unwrap_or(Ok(()))
 }
 
 async fn answer_requests(link: &mut Link, held: &Held) -> Result<(), LinkError> {
