@@ -140,6 +140,14 @@ impl Machine {
             stage: Stage::Waiting,
         });
         self.attempts.insert(task, record);
+        if !self.ranks.is_empty() {
+            // They keep their slots, which it may need.
+            let waits =
+                |rank: &TaskId| self.ranks.contains_key(rank) && self.attempts[rank].flight().is_none();
+            for rank in self.consumers(task).filter(waits).collect::<Vec<_>>() {
+                self.end(rank, Outcome::Returned, out);
+            }
+        }
         if lane == Lane::Constant && !is_list {
             self.send(task, None, out);
         } else {
@@ -181,6 +189,12 @@ impl Machine {
         let obtainable = |input: &Input| match input.source {
             Source::Inline(_) => true,
             _ if input.task == assignment.task => false,
+            // A rank would keep the slot that its input's maker waits for.
+            _ if assignment.rank.is_some()
+                && self.attempts.get(&input.task).is_some_and(|maker| maker.flight().is_none()) =>
+            {
+                false
+            }
             Source::Local => self.has_source(input.task),
             Source::Remote { .. } => true,
         };

@@ -25,6 +25,8 @@ pub(super) struct Berth {
     pub(super) lane: Lane,
     pub(super) devices: Vec<u32>,
     for_rank: bool,
+    /// How many jobs it has ever been sent.
+    sent: usize,
     prepared: Vec<PreparationId>,
     pub(super) jobs: BTreeSet<TaskId>,
     pub(super) residents: BTreeSet<TaskId>,
@@ -175,6 +177,7 @@ impl Machine {
         if let (Some(record), Some(berth)) = (self.attempts.get_mut(&task), self.berths.get_mut(&id)) {
             (record.lane, record.berth) = (berth.lane, Some(id));
             berth.jobs.insert(task);
+            berth.sent += 1;
             self.send(task, None, out);
         }
     }
@@ -190,9 +193,11 @@ impl Machine {
             out.push(Instruction::Dedicate { lane, grant, preparations });
         }
         let (for_rank, prepared) = (record.rank.is_some(), self.preparations.order().collect());
-        let (jobs, residents) = Default::default();
-        self.berths
-            .insert(id, Berth { lane, devices, for_rank, prepared, jobs, residents, phase: Phase::Open });
+        let (jobs, residents, sent) = Default::default();
+        self.berths.insert(
+            id,
+            Berth { lane, devices, for_rank, sent, prepared, jobs, residents, phase: Phase::Open },
+        );
         id
     }
 
@@ -305,6 +310,7 @@ impl Machine {
             _ => Some(Failure::shared(FailureKind::Crashed, format!("the executor {cause}"))),
         };
         let (jobs, residents) = (berth.jobs.clone(), Vec::from_iter(berth.residents.iter().copied()));
+        let is_new = berth.sent == jobs.len();
         self.lose(residents, out);
         let has_started = |task: &&TaskId| {
             let flight = self.attempts[*task].flight();
@@ -312,7 +318,7 @@ impl Machine {
         };
         let mut suspects: Vec<_> = jobs.iter().filter(has_started).copied().collect();
         // Were those that never started let off, an executor that cannot start would be tried for ever.
-        if suspects.is_empty() && blame.is_some() {
+        if suspects.is_empty() && blame.is_some() && is_new {
             suspects.extend(&jobs);
         }
         for &task in &suspects {

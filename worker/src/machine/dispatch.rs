@@ -1,12 +1,12 @@
 //! Which attempts go to an executor, and when.
 //!
-//! Ready attempts go strictly in order of precedence, after ranks. Beyond the free slots, quick ones are sent
+//! Ready attempts go strictly in order of precedence. Beyond the free slots, quick ones are sent
 //! ahead into an executor's queue, but only while every job in flight takes one slot of that same
 //! executor: then its own threads keep the count, and the machine need not.
 
 use whimbrel_protocol::{
     TaskId,
-    message::{FromWorker, Outcome, Precedence, Source},
+    message::{FromWorker, Outcome, Source},
 };
 
 use super::{
@@ -98,9 +98,8 @@ impl Machine {
             2 * self.load.quick_us <= self.load.budget_us(slots) && self.tickets.len() <= MAX_JOBS / 2;
         let mut may_follow = refill;
         while self.tickets.len() < MAX_JOBS {
-            let rank = self.first_ready_rank();
-            let ready = rank.or_else(|| self.ready.first().copied());
-            let follower = self.followers.first().copied().filter(|_| may_follow && rank.is_none());
+            let ready = self.ready.first().copied();
+            let follower = self.followers.first().copied().filter(|_| may_follow);
             let following = follower.is_some_and(|follower| ready.is_none_or(|ready| follower < ready));
             let Some((_, task)) = (if following { follower } else { ready }) else { return };
             let record = &self.attempts[&task];
@@ -141,13 +140,6 @@ impl Machine {
                 return;
             }
         }
-    }
-
-    /// A rank goes first, since what has precedence over it may be waiting for the slot that it keeps.
-    fn first_ready_rank(&self) -> Option<(Precedence, TaskId)> {
-        let ranks = self.ranks.keys().filter_map(|task| Some((self.attempts.get(task)?, *task)));
-        let ready = ranks.filter(|(record, _)| matches!(record.stage, Stage::Ready));
-        ready.map(|(record, task)| (record.precedence, task)).min()
     }
 
     /// What the attempt is expected to cost, if that is little. Inputs that are copied count as a

@@ -37,10 +37,22 @@ fn a_rust_task_waits_for_a_python_executor_to_leave_its_devices() {
 fn a_rank_keeps_its_slot_while_it_fetches_and_its_executor_ends_with_it() {
     let mut d = Dialogue::new(1);
     let peer = d.peer("p");
-    d.assign([task(5).in_gang().fetching(9, 8, &[peer]), task(1)]).expect(&["fetch [9] from inproc://p"]);
+    d.assign([task(5).in_gang().fetching(9, 8, &[peer]), task(2)]).expect(&["fetch [9] from inproc://p"]);
     d.arrive(9).expect(&["keep 9", "copied 9", "launch Dedicated(0) on []", "send 5"]);
-    d.finish(5).expect(&["finished 5", "keep 5", "close Dedicated(0)", "send 1"]);
+    d.finish(5).expect(&["finished 5", "keep 5", "close Dedicated(0)", "send 2"]);
     assert_eq!(d.machine.inventory().ranks.len(), 1);
+}
+
+#[test]
+fn a_rank_gives_up_its_slot_to_an_input_that_is_to_be_made_again_here() {
+    let mut d = Dialogue::new(1);
+    let peer = d.peer("p");
+    d.assign([task(5).in_gang().fetching(9, 8, &[peer])]).take();
+    d.assign([task(9)]).expect(&["returned 5", "send 9"]);
+
+    let mut d = Dialogue::new(1);
+    let peer = d.peer("p");
+    d.assign([task(9), task(5).in_gang().fetching(9, 8, &[peer])]).expect(&["returned 5", "send 9"]);
 }
 
 #[test]
@@ -63,4 +75,11 @@ fn an_executor_that_cannot_start_fails_its_task() {
     let mut d = Dialogue::new(1);
     d.assign([on_gpus(1, 1.0)]).take();
     d.die(FIRST, &[]).expect(&["crashed 1 alone: the executor was killed by SIGSEGV"]);
+}
+
+#[test]
+fn a_task_is_not_charged_when_an_executor_that_has_served_dies_before_it_starts() {
+    let mut d = Dialogue::new(1);
+    d.assign([on_gpus(1, 1.0)]).finish(1).assign([on_gpus(2, 1.0)]).take();
+    d.die(FIRST, &[]).expect(&["launch Dedicated(1) on [0]", "send 2"]);
 }
