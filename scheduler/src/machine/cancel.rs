@@ -159,6 +159,7 @@ impl Machine {
         self.transition(index, if self.is_scattered(index) { State::AwaitingData } else { State::Released });
         let task = &mut self.tasks[index];
         (task.retries_used, task.crashes, task.losses, task.suspect) = (0, 0, 0, false);
+        task.holds.iter_mut().for_each(|hold| hold.brings = false);
         self.agenda.wanted.push(index);
     }
 }

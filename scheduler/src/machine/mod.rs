@@ -260,6 +260,7 @@ impl Machine {
             Event::Durable(mark) => {
                 self.set_journal_fault(None);
                 self.durable = self.durable.max(mark);
+                self.goals_stale |= self.goals.iter().any(Goal::awaits_journal);
             }
             Event::JournalFailing(reason) => self.set_journal_fault(Some(reason)),
             Event::Archive(report) => self.on_archive(report),
@@ -350,9 +351,12 @@ impl Machine {
         }
     }
 
+    fn mark_of_all_so_far(&self) -> Mark {
+        Mark(self.last_mark.0 + u64::from(!self.records.is_empty()))
+    }
+
     fn after_commit(&mut self, action: AfterCommit) {
-        let mark = Mark(self.last_mark.0 + u64::from(!self.records.is_empty()));
-        self.after_commit.push_back((mark, action));
+        self.after_commit.push_back((self.mark_of_all_so_far(), action));
     }
 
     fn run_committed(&mut self) {

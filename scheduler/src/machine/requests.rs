@@ -7,7 +7,7 @@ use whimbrel_protocol::{
 };
 
 use super::{
-    Instruction, Machine,
+    Instruction, Machine, Mark,
     load::{Retiring, WorkerIndex},
     task::{State, TaskIndex},
 };
@@ -22,7 +22,14 @@ enum Step {
     Asked(Request),
     Rebalancing,
     Retiring(Vec<WorkerInfo>),
-    Restarting,
+    /// Its cancellations are durable with this.
+    Restarting(Mark),
+}
+
+impl Goal {
+    pub(super) fn awaits_journal(&self) -> bool {
+        matches!(self.step, Step::Restarting(_))
+    }
 }
 
 type Answer = Option<Result<Reply, String>>;
@@ -47,7 +54,11 @@ impl Machine {
         let is_repeat = request == Request::Restart
             && self.recovery.is_none()
             && self.clients.get_mut(client).is_some_and(|client| client.last_restart.replace(id) == Some(id));
-        let goal = Goal { client, id, step: if is_repeat { Step::Restarting } else { Step::Asked(request) } };
+        let goal = Goal {
+            client,
+            id,
+            step: if is_repeat { Step::Restarting(self.mark_of_all_so_far()) } else { Step::Asked(request) },
+        };
         if self.recovery.is_some() { self.goals.push(goal) } else { self.pursue(goal) }
     }
 
@@ -111,7 +122,7 @@ impl Machine {
                     self.workers.reclassify(worker);
                     self.workers.send(worker, ToWorker::Restart);
                 }
-                Step::Restarting
+                Step::Restarting(self.mark_of_all_so_far())
             }
             Step::Asked(Request::Shutdown) => {
                 self.instructions.push(Instruction::Shutdown);
@@ -130,7 +141,10 @@ impl Machine {
                     asked.drain(..).filter(|info| present(info).is_none()).collect(),
                 )));
             }
-            Step::Restarting => return done(self.workers.iter().all(|(_, worker)| !worker.restarting)),
+            Step::Restarting(mark) => {
+                let is_final = *mark <= self.durable || self.journal_fault.is_some();
+                return done(is_final && self.workers.iter().all(|(_, worker)| !worker.restarting));
+            }
         };
         self.advance(client, step)
     }

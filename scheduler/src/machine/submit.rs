@@ -270,6 +270,7 @@ impl Machine {
         self.check_fresh(client, hold)?;
         if let Some(task) = self.find_by_digest(key.digest()).or_else(|| self.revive(hold, &key)) {
             self.add_hold(hold, task, true);
+            self.tasks[task].holds.iter_mut().for_each(|other| other.brings &= other.id != hold);
             return Ok(());
         }
         // A task that stands for the missing one, so that the hold and its consumers fail like any other.
@@ -303,7 +304,7 @@ impl Machine {
         let holds = &mut self.tasks[task].holds;
         match holds.iter_mut().find(|hold| hold.id == id) {
             Some(hold) => hold.watched = watched,
-            None => holds.push(Hold { id, watched }),
+            None => holds.push(Hold { id, watched, brings: true }),
         }
     }
 
@@ -318,14 +319,16 @@ impl Machine {
     pub(super) fn unhold(&mut self, id: HoldId, index: TaskIndex) {
         let task = &mut self.tasks[index];
         task.holds.retain(|hold| hold.id != id);
-        if task.holds.is_empty() {
+        let is_held = !task.holds.is_empty();
+        if !is_held {
             self.agenda.unwanted.push(index);
-            if matches!(task.state, State::AwaitingData) {
-                // Nobody is left to bring the value that its consumers wait for, or are about to.
-                self.spread_all();
-                if self.tasks[index].needed_by > 0 {
-                    self.fail_as_lost(index);
-                }
+        }
+        if matches!(task.state, State::AwaitingData) && !task.holds.iter().any(|hold| hold.brings) {
+            // Nobody is left to bring the value that others wait for, or are about to.
+            self.spread_all();
+            let is_awaited = if is_held { !self.is_stand_in(index) } else { self.tasks[index].needed_by > 0 };
+            if is_awaited {
+                self.fail_as_lost(index);
             }
         }
     }

@@ -33,6 +33,8 @@ pub(super) struct Edge {
 pub(super) struct Hold {
     pub id: HoldId,
     pub watched: bool,
+    /// If the task awaits scattered data, this hold's client may be bringing it.
+    pub brings: bool,
 }
 
 #[derive(Debug)]

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use whimbrel_protocol::{message::*, *};
-use whimbrel_scheduler::machine::{Event, Instruction, LinkId, Machine, Settings};
+use whimbrel_scheduler::machine::{Event, Instruction, LinkId, Machine, Mark, Settings};
 
 pub(crate) const CLIENT: LinkId = LinkId(1000);
 
@@ -44,10 +44,12 @@ impl Dialogue {
     }
 
     pub(crate) fn with(settings: Settings, slots: &[u32]) -> Self {
+        let is_journalled = settings.journalled;
         let machine = Machine::new(settings, ClusterId::random());
         let (now, to_client, to_workers, attempts, batches) = Default::default();
         let mut this = Self { machine, now, to_client, to_workers, attempts, batches };
         this.event(Event::ClientOpened(CLIENT, ClientHello { id: ClientId::random(), resumes: None }));
+        this.event(Event::Durable(Mark(is_journalled.into())));
         let function = Arc::new(Function::new(Runtime::Python, "f", Blob::default(), Blob::default()));
         this.ops(vec![Op::Define { id: FunctionId(0), function }]);
         (0..).zip(slots).for_each(|(worker, slots)| this.join(worker, *slots, &[]));

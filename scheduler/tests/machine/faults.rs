@@ -1,7 +1,7 @@
 use std::time::Duration;
 
-use whimbrel_protocol::{Attempt, HoldId, RequestId, TaskId, message::*};
-use whimbrel_scheduler::machine::{Event, LinkId};
+use whimbrel_protocol::{Attempt, FunctionId, HoldId, RequestId, TaskId, message::*};
+use whimbrel_scheduler::machine::{Event, LinkId, Mark, Settings};
 
 use crate::dialogue::{CLIENT, Dialogue};
 
@@ -170,4 +170,31 @@ fn a_refused_task_is_never_run_even_after_a_restart_and_a_retry() {
     talk.ops(vec![Op::Retry(vec![HoldId(1)])]);
     talk.join(0, 1, &[]);
     assert_eq!((talk.assigned(0), talk.failure(1).unwrap().kind), (vec![], FailureKind::Refused));
+}
+
+#[test]
+fn a_restart_is_answered_only_once_no_crash_can_undo_it() {
+    let mut talk = Dialogue::with(Settings { journalled: true, ..Settings::default() }, &[]);
+    talk.roots([1]);
+    talk.event(Event::Durable(Mark(3)));
+    let restart = FromClient::Request { id: RequestId(1), request: Request::Restart };
+    talk.event(Event::FromClient(CLIENT, vec![restart]));
+    let is_answered =
+        |talk: &Dialogue| talk.to_client.iter().any(|one| matches!(one, ToClient::Reply { .. }));
+    talk.event(Event::Tick);
+    assert!(!is_answered(&talk));
+    talk.event(Event::Durable(Mark(4)));
+    assert!(is_answered(&talk));
+}
+
+#[test]
+fn scattered_data_that_nobody_is_bringing_any_more_is_lost_to_its_other_holders() {
+    let mut talk = Dialogue::new(&[1]);
+    let function = Function::new(Runtime::Scattered, "int", Default::default(), Default::default()).into();
+    talk.ops(vec![Op::Define { id: FunctionId(0), function }]);
+    talk.roots([1]);
+    talk.ops(vec![Op::Attach { hold: HoldId(2), key: "t1".into() }]);
+    assert!(talk.failure(2).is_none());
+    talk.ops(vec![Op::Release(vec![HoldId(1)])]);
+    assert_eq!(talk.failure(2).unwrap().kind, FailureKind::DataLost);
 }

@@ -350,7 +350,10 @@ impl World {
                 workers: Vec::new(),
                 trim: self.rng.bool(),
             },
-            2 => Request::Rebalance { holds: None, workers: Vec::new() },
+            2 => {
+                self.oracle.rebalanced = true;
+                Request::Rebalance { holds: None, workers: Vec::new() }
+            }
             3 if self.faults.unruly_tasks => {
                 self.oracle.retired = true;
                 Request::Retire { workers: vec![format!("worker-{}", self.rng.u8(..4))] }

@@ -60,6 +60,7 @@ pub(super) struct Oracle {
     /// How often an executor has passed its memory limit.
     pub outgrown: u32,
     pub restarted: bool,
+    pub rebalanced: bool,
     pub attempts: Attempts,
     stumbled: BTreeSet<NodeId>,
     ended: BTreeSet<TaskId>,
@@ -139,10 +140,13 @@ impl Oracle {
     pub(super) fn behaviour(&mut self, node: NodeId, task: TaskId) -> Result<Behaviour, String> {
         let held = &self.nodes[self[node].rank.map_or(node, |(gang, _)| gang).0];
         let let_go = self[node].let_go || held.let_go || held.cancelled;
+        // A restarted scheduler cannot vouch for a rank's result that has moved, or that is on a worker
+        // which a full journal never recorded.
+        let unproven = self[node].rank.is_some() && (self.rebalanced || self.refusing);
         match self.nodes[node.0].behaviour {
             Behaviour::Stumbles if self.stumbled.insert(node) => Ok(Behaviour::Raises),
             Behaviour::Crashes => Ok(Behaviour::Crashes),
-            _ if !self.ended.insert(task) && !self.lossy && !self.retired && !let_go => {
+            _ if !self.ended.insert(task) && !self.lossy && !self.retired && !let_go && !unproven => {
                 Err(format!("task {} ran again, though nothing was lost", task.0))
             }
             behaviour => Ok(behaviour),
@@ -185,7 +189,7 @@ impl Oracle {
             FailureKind::Cancelled => self.restarted || any(&|node| node.cancelled),
             FailureKind::DataLost => any(&|node| {
                 node.runtime == Runtime::Scattered
-                    && (workers_dropped || self.retired || self.out_of_room || node.let_go)
+                    && (workers_dropped || self.retired || self.restarted || self.out_of_room || node.let_go)
             }),
             FailureKind::Refused => self.refusing,
             FailureKind::DiskFull => self.out_of_room,

@@ -22,7 +22,7 @@ impl Machine {
             let is_held = holds.iter().any(|hold| hold.id == pin_on(task));
             match (self.coordination.tables.pins.contains_key(&id), is_held) {
                 (true, false) => {
-                    holds.push(Hold { id: pin_on(task), watched: false });
+                    holds.push(Hold { id: pin_on(task), watched: false, brings: false });
                     self.agenda.wanted.push(task);
                 }
                 (false, true) => self.unhold(pin_on(task), task),

@@ -196,7 +196,7 @@ impl Machine {
         }
         if let Some(task) = task.filter(|task| !self.jobs.pinned.contains_key(task)) {
             self.jobs.pinned.insert(task, super::Pinned { job: id, row: number, result: 0 });
-            self.tasks[task].holds.insert(0, Hold { id: PIN, watched: false });
+            self.tasks[task].holds.insert(0, Hold { id: PIN, watched: false, brings: false });
             self.agenda.wanted.push(task);
         }
         Ok(())
