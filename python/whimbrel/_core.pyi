@@ -309,6 +309,7 @@ class command(native):
         env: Mapping[str, str] | None = None,
         capture: bool = False,
     ) -> command: ...
+    def __getnewargs_ex__(self) -> tuple[tuple[Any], dict[str, Any]]: ...
 
 _Frame: TypeAlias = tuple[str, str, int, int]
 _LogLine: TypeAlias = tuple[float, str, str]
