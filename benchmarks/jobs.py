@@ -56,12 +56,11 @@ def small_rows(count: int) -> None:
             run(f"more-{number}", increment)
         print(f"a finished row: {(resident_bytes(cluster.scheduler.pid) - before) / (5 * count):.0f} bytes")
 
-        before, failing = resident_bytes(cluster.scheduler.pid), count // 10
+        failing = count // 10
         client.job("failing", fail, range(failing)).wait()
         took, causes = timed(lambda: client.errors("failing"))
         assert [cause.count for cause in causes] == [failing]
-        size = (resident_bytes(cluster.scheduler.pid) - before) / failing
-        print(f"a failed row: {size:.0f} bytes; errors of {failing:,}: {took:.3f} s")
+        print(f"errors of {failing:,}: {took:.3f} s")
 
 
 def large_rows(count: int) -> None:
