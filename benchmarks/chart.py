@@ -16,7 +16,7 @@ def main() -> None:
     rows = re.findall(r"^\| `(\w+)`:.*\| ([\d.]+) times \|$", table, re.MULTILINE)
     bottom = TOP + ROW * len(rows)
     parts = [
-        '<text x="10" y="22" font-weight="bold">Times as fast as the best of Dask, Ray and Frisky</text>'
+        '<text x="10" y="22" font-weight="bold">Times as fast as the best of Dask, Ray and Frisky (log scale)</text>'
     ]
     for tick in 1, 2, 5, 10, 20, 50:
         x = LEFT + DECADE * math.log10(tick)
