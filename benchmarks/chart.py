@@ -15,9 +15,8 @@ def main() -> None:
     table = (DOCS / "performance.md").read_text()
     rows = re.findall(r"^\| `(\w+)`:.*\| ([\d.]+) times \|$", table, re.MULTILINE)
     bottom = TOP + ROW * len(rows)
-    parts = [
-        '<text x="10" y="22" font-weight="bold">Times as fast as the best of Dask, Ray and Frisky (log scale)</text>'
-    ]
+    title = "Times as fast as the best of Dask, Ray and Frisky (log scale)"
+    parts = [f'<text x="10" y="22" font-weight="bold">{title}</text>']
     for tick in 1, 2, 5, 10, 20, 50:
         x = LEFT + DECADE * math.log10(tick)
         parts.append(f'<path d="M{x:.0f} {TOP}V{bottom}" stroke="#ccc"/>')
