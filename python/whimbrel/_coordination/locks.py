@@ -84,11 +84,13 @@ def _named_client(scheduler_rpc: Any, loop: Any) -> Client | None:
     """Dask's way to choose a client is by its ``scheduler``, its ``loop``, or both."""
     if scheduler_rpc is None and loop is None:
         return None
+    from whimbrel._loops import unwrap
+
     for client in [_current.find_client(), *_current.open_clients[::-1]]:
         if (
             client is not None
             and (scheduler_rpc is None or getattr(scheduler_rpc, "_client", None) is client)
-            and (loop is None or getattr(loop, "asyncio_loop", loop) is client._loop)
+            and (loop is None or unwrap(loop) is client._loop)
         ):
             return client
     raise ValueError("scheduler_rpc and loop must be client.scheduler and client.loop of one open client")
