@@ -91,33 +91,43 @@ def test_the_client_imports_nothing_heavy(run_script, cluster):
         "client.wait_for_workers(99)",
         "client.scatter(1, workers='nobody', timeout=None)",
         "client.sync(lambda: stuck.result())",
+        "mirror.result()",
+        "mirror.exception()",
+        "next(results)",
+        "pool.shutdown()",
         "whimbrel.Client(scheduler_file='absent.json', timeout='1h')",
     ],
 )
-def test_ctrl_c_interrupts_any_wait(start_script, cluster, call):
+def test_ctrl_c_interrupts_any_wait(run_script, cluster, call):
     source = f"""
-        import sys, threading, time
+        import asyncio, signal, sys, threading, time
         import whimbrel
 
         client = whimbrel.Client(sys.argv[1])
         stuck = client.submit(abs, 1, resources={{"absent": 1}}, pure=False)
+        pool = client.get_executor(resources={{"absent": 1}}, pure=False)
+        mirror, results = pool.submit(abs, 1), pool.map(abs, [1])
 
-        def announce():
-            while sys._current_frames()[threading.main_thread().ident].f_code.co_name not in waits:
+        def interrupt():
+            main = threading.main_thread().ident
+            while not calling or sys._current_frames()[main].f_code.co_name not in waits:
                 time.sleep(0.01)
-            print("waiting", flush=True)
+            # A signal may go to any thread, and then wakes no other.
+            signal.pthread_kill(threading.get_ident(), signal.SIGINT)
 
-        waits = {{"result", "gather", "run_blocking", "wait"}}
+        waits, calling = {{"result", "gather", "run_blocking", "wait"}}, False
+        # The client's loop starts now, and imports: Python drops an interrupt that comes as an import ends.
+        client.sync(asyncio.sleep, 0)
+        # It also drops one that comes as a thread is freed.
+        interrupter = threading.Thread(target=interrupt)
+        interrupter.start()
         try:
-            threading.Thread(target=announce).start()
+            calling = True
             {call}
         except KeyboardInterrupt:
             print(client.submit(abs, -1).result())
     """
-    script = start_script(source, cluster.scheduler_address)
-    assert script.stdout.readline() == "waiting\n"
-    script.send_signal(signal.SIGINT)
-    assert (*script.communicate(), script.returncode) == ("1\n", "", 0)
+    assert run_script(source, cluster.scheduler_address).stdout == "1\n"
 
 
 def test_ctrl_c_at_a_terminal_spares_the_local_cluster(start_script):

@@ -10,12 +10,11 @@ import inspect
 import itertools
 import os
 import threading
-import time
 import weakref
 from collections.abc import Awaitable, Callable, Generator
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
-from whimbrel import _core, _current
+from whimbrel import _core, _current, _interruptible
 from whimbrel._executor import actors
 from whimbrel._executor.calls import encode_call
 from whimbrel._future import Future
@@ -29,8 +28,6 @@ T = TypeVar("T")
 # It ends with a function that gives the call's value or raises its error.
 _Pending: TypeAlias = "concurrent.futures.Future[Callable[[], Any]]"
 
-# A thread that waits on a lock takes no interrupt, so it waits in slices.
-_SLICE_S = 0.05
 # One request waits for outcomes, and a second brings new calls.
 _MOST_REQUESTS = 2
 _BATCH_CALLS = 1024
@@ -66,12 +63,8 @@ class ActorFuture(BaseActorFuture[T]):
 
     def result(self, timeout: Duration | None = None) -> T:
         limit = seconds(timeout)
-        deadline = time.monotonic() + (float("inf") if limit is None else limit)
-        while not self._pending.done():
-            if (left := deadline - time.monotonic()) <= 0:
-                raise TimeoutError(f"the actor's method had not ended after {limit:g} s")
-            with contextlib.suppress(TimeoutError):
-                self._pending.result(min(left, _SLICE_S))
+        if not _interruptible.wait(self._pending, limit):
+            raise TimeoutError(f"the actor's method had not ended after {limit:g} s")
         value: T = self._pending.result()()
         return value
 

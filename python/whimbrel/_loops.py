@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from whimbrel import _interruptible
 from whimbrel._options import Duration, seconds
 
 
@@ -67,6 +68,6 @@ def sync(
         raise RuntimeError("sync cannot block the loop that it runs on\nhint: await the function instead")
     outcome = asyncio.run_coroutine_threadsafe(timed(func, args, kwargs, callback_timeout), unwrap(loop))
     try:
-        return outcome.result()
+        return _interruptible.result(outcome)
     finally:
         outcome.cancel()

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from whimbrel import _interruptible
 from whimbrel._options import Duration, seconds
 from whimbrel._steps import just, run_blocking
 
@@ -71,14 +72,15 @@ class ClientExecutor(concurrent.futures.Executor):
             for mirror in unfinished:
                 mirror.cancel()
         else:
-            concurrent.futures.wait(unfinished)
+            for mirror in unfinished:
+                _interruptible.wait(mirror)
 
     def _check_open(self) -> None:
         if self._is_shut_down:
             raise RuntimeError("cannot schedule new futures after shutdown")
 
     def _mirror(self, future: Future[T]) -> concurrent.futures.Future[T]:
-        mirror: concurrent.futures.Future[T] = concurrent.futures.Future()
+        mirror: concurrent.futures.Future[T] = _interruptible.InterruptibleFuture()
         # A finished mirror keeps its callbacks, and must not keep the result on the cluster.
         pending = [future]
 

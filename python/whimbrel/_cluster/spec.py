@@ -13,7 +13,7 @@ from collections.abc import Coroutine, Generator, Hashable, Iterable, Mapping
 from typing import Any, Self
 
 import whimbrel
-from whimbrel import _core
+from whimbrel import _core, _interruptible
 from whimbrel._cluster import service
 from whimbrel._cluster.arguments import show_logs
 from whimbrel._cluster.base import Cluster, GroupShape
@@ -264,7 +264,7 @@ class _Pending:
         self._future = future
 
     def wait(self, timeout: float | None = None) -> Any:
-        return self._future.result(timeout)
+        return _interruptible.result(self._future, timeout)
 
     def __await__(self) -> Generator[Any, None, Any]:
         return asyncio.shield(asyncio.wrap_future(self._future)).__await__()

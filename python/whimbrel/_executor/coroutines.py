@@ -7,8 +7,7 @@ import concurrent.futures
 from collections.abc import Coroutine
 from typing import Any
 
-# A thread that waits on a lock takes no interrupt, so it waits in slices.
-_SLICE_S = 0.05
+from whimbrel import _interruptible
 
 
 class EventLoop:
@@ -32,11 +31,9 @@ class EventLoop:
         """Waits for the coroutine from another thread. An interrupt of that thread cancels it."""
         future = asyncio.run_coroutine_threadsafe(_outcome(coroutine), self.asyncio_loop)
         try:
-            while not future.done():
-                concurrent.futures.wait([future], _SLICE_S)
+            value, error = _interruptible.result(future)
         finally:
             future.cancel()
-        value, error = future.result()
         if error is not None:
             raise error
         return value

@@ -15,7 +15,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike
 
-from whimbrel import _core
+from whimbrel import _core, _interruptible
 from whimbrel.graph._arrays import Ids, array_in, as_count, as_fanout, as_ids, as_seed, ids_in
 from whimbrel.graph._batch import Batch, Block
 from whimbrel.graph._served import Served, draws
@@ -121,7 +121,7 @@ def _ahead(calls: Iterator[Callable[[], Any]], workers: int) -> Iterator[Any]:
     try:
         pending = deque(map(pool.submit, itertools.islice(calls, workers * _BATCHES_AHEAD_PER_WORKER)))
         while pending:
-            batch = pending.popleft().result()
+            batch = _interruptible.result(pending.popleft())
             pending.extend(map(pool.submit, itertools.islice(calls, 1)))
             yield batch
     finally:
