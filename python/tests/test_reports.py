@@ -159,6 +159,8 @@ def test_a_state_directory_gives_a_report_after_a_kill_and_a_restart(daemons, tm
         (b"whimbrel trace 1\n" + gzip.compress(b'{"answers": {}, "stream": {}}')[:-12], "is damaged"),
         (b"whimbrel trace 2\n", "format version 2"),
     ],
+    # Gzip's header has the time, and all of pytest's workers must come to the same names.
+    ids=["absent", "empty", "cut", "newer"],
 )
 def test_a_trace_that_cannot_be_read_is_named_and_stops_no_scheduler(daemons, tmp_path, content, said):
     if content is not None:
