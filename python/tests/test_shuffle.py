@@ -12,6 +12,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from conftest import wait_until
+from dask.graph_manipulation import bind, clone
 from shuffle_cases import CASES, assert_same_rows, make_table
 
 import whimbrel
@@ -218,3 +219,31 @@ def test_a_worker_is_killed_in_the_middle(daemons, tmp_path, kind):
             pd.testing.assert_frame_equal(future.result().sort_index(), table)
         else:
             np.testing.assert_array_equal(future.result().ravel(), table.value)
+
+
+def grouped(bag):
+    return bag.groupby(lambda n: n % 3, npartitions=2), lambda groups: sorted(
+        n for _, ns in groups for n in ns
+    )
+
+
+def rechunked(array):
+    # The first chunk stays whole, and the others are cut and joined.
+    return array.rechunk([(3, 2, 7)]), list
+
+
+@pytest.mark.parametrize("omits_source", [False, True])
+@pytest.mark.parametrize("regroup", [grouped, rechunked])
+def test_a_clone_runs_on_keys_of_its_own_and_after_what_it_is_bound_to(
+    client, tmp_path, regroup, omits_source
+):
+    source = db.range(12, 4) if regroup is grouped else da.from_array(np.arange(12), 3)
+    made, flatten = regroup(source)
+    omit = source if omits_source else None
+    twin = clone(made, omit=omit)
+    assert twin.dask.keys() & made.dask.keys() == (set(source.dask) if omits_source else set())
+    assert flatten(twin.compute()) == list(range(12))
+
+    bound = bind(made, dask.delayed((tmp_path / "parent").touch)(), omit=omit)
+    assert flatten(bound.compute()) == list(range(12))
+    assert (tmp_path / "parent").exists()

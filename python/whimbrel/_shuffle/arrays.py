@@ -19,6 +19,7 @@ from dask.tokenize import tokenize
 
 from whimbrel._shuffle import blocks, patches
 from whimbrel._shuffle.blocks import WHOLE, Span
+from whimbrel._shuffle.layer import TaskLayer
 from whimbrel._shuffle.stages import BRANCH, count_stages, group, workers_share_memory
 
 # In the package, the function of the same name hides this module.
@@ -123,7 +124,8 @@ def _compute_rechunk(array: Any, chunks: Chunks) -> Any:
                 if any(span != WHOLE for span in spans):
                     inputs[at] = add((cut_name, *index, at), blocks.cut, spans, inputs[at])
             add(key, blocks.join, tuple(map(len, grid)), *inputs)
-    return Array(HighLevelGraph.from_collections(name, tasks, dependencies=[array]), name, chunks, meta=array)
+    graph = HighLevelGraph.from_collections(name, TaskLayer(tasks), dependencies=[array])
+    return Array(graph, name, chunks, meta=array)
 
 
 def _describe_overlaps(overlaps: list[tuple[int, slice]], sizes: tuple[int, ...]) -> _Overlaps:

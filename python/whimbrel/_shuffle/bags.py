@@ -18,6 +18,7 @@ from whimbrel._shuffle import patches
 from whimbrel._shuffle.exchange import exchange
 from whimbrel._shuffle.foreign import is_disk_store
 from whimbrel._shuffle.hashing import stable_hash
+from whimbrel._shuffle.layer import TaskLayer
 from whimbrel._shuffle.stages import workers_share_memory
 
 # From each output to each key's items.
@@ -109,7 +110,8 @@ def _groupby(
     name = f"groupby-{tokenize(self, grouper, count, max_branch, shared_memory)}"
     inputs = self.__dask_keys__()
     tasks = exchange(name, Groups(grouper, count), inputs, count, range(count), max_branch, shared_memory)
-    return type(self)(HighLevelGraph.from_collections(name, tasks, dependencies=[self]), name, count)
+    graph = HighLevelGraph.from_collections(name, TaskLayer(tasks), dependencies=[self])
+    return type(self)(graph, name, count)
 
 
 def _optimize(graph: Any, keys: Any, **options: Any) -> Any:
