@@ -2,8 +2,10 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import signal
+import threading
 import time
 from concurrent.futures import CancelledError
 from pathlib import Path
@@ -62,6 +64,29 @@ def blocks_signals_in_native_code(started):
 
 POLITE = [sleeps, loops, awaits]
 STUBBORN = [ignores_interrupts, blocks_signals_in_native_code]
+
+
+def test_cancel_spares_an_executor_that_collects_garbage_as_its_threads_are_listed(tmp_path):
+    def collect_often():
+        # Freeing a `local` takes the lock that Python 3.11 holds while it lists threads.
+        # No Python code runs in this callback, where an interrupt would be dropped.
+        gc.callbacks.append(type("Local", (threading.local,), {"__init__": {}.__setitem__}))
+        gc.set_threshold(1)
+        for _ in range(4):
+            threading.Thread(target=make_frames, daemon=True).start()
+
+    def make_frames():
+        while True:
+            (lambda: time.sleep(0.001))()
+
+    with start() as client:
+        pid = executor_pid(client)
+        client.run(collect_often)
+        for attempt in range(5):
+            future = client.submit(sleeps, started := tmp_path / str(attempt))
+            wait_until(started.exists)
+            future.cancel()
+            assert executor_pid(client) == pid
 
 
 @pytest.mark.parametrize("task", POLITE + STUBBORN)

@@ -15,7 +15,7 @@ use std::{
 use parking_lot::Mutex;
 use pyo3::{create_exception, exceptions::PyBaseException, ffi, intern, prelude::*, sync::PyOnceLock};
 
-use super::slot;
+use super::{frames::with_frames, slot};
 
 create_exception!(
     whimbrel._core,
@@ -93,15 +93,17 @@ impl Target {
     }
 
     fn is_importing(&self, py: Python<'_>) -> PyResult<bool> {
-        let mut frame = py.import("sys")?.call_method0("_current_frames")?.get_item(self.ident)?;
-        while !frame.is_none() {
-            let file = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_filename"))?;
-            if file.eq(intern!(py, "<frozen importlib._bootstrap>"))? {
-                return Ok(true);
+        with_frames(py, |current| {
+            let mut frame = current.as_any().get_item(self.ident)?;
+            while !frame.is_none() {
+                let file = frame.getattr(intern!(py, "f_code"))?.getattr(intern!(py, "co_filename"))?;
+                if file.eq(intern!(py, "<frozen importlib._bootstrap>"))? {
+                    return Ok(true);
+                }
+                frame = frame.getattr(intern!(py, "f_back"))?;
             }
-            frame = frame.getattr(intern!(py, "f_back"))?;
-        }
-        Ok(false)
+            Ok(false)
+        })
     }
 }
 

@@ -6,6 +6,7 @@
 mod c_streams;
 mod child_pipes;
 mod dump;
+mod frames;
 mod held;
 mod interrupt;
 mod job;

@@ -11,11 +11,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use pyo3::{ffi, intern, prelude::*, types::PyDict};
+use pyo3::{intern, prelude::*};
 use whimbrel_protocol::message::{Frame, SAMPLE_INTERVAL, Sampled};
 use whimbrel_worker::{executor::Stacks, process::Written};
 
-use super::{dump::Dump, interrupt::Target, link::Link};
+use super::{dump::Dump, frames::with_frames, interrupt::Target, link::Link};
 
 /// The innermost frame of a slot thread that is not its task's.
 pub(super) const SLOT_FUNCTION: &str = "_run_slot";
@@ -121,26 +121,15 @@ impl Sampler<'_> {
 /// The ticket, function name and frames of each running job.
 fn read_stacks(py: Python<'_>, link: &Link) -> PyResult<Vec<(u64, String, Vec<Frame>)>> {
     let targets = link.targets.lock().clone();
-    // Python 3.11 can deadlock if it collects garbage while it lists threads. And finalisers could let
-    // a job end while its frames are read.
-    // SAFETY: we hold the interpreter lock.
-    let was_enabled = unsafe { ffi::PyGC_Disable() } != 0;
-    let read = || {
-        let current = py.import(intern!(py, "sys"))?.call_method0(intern!(py, "_current_frames"))?;
-        let (current, mut stacks) = (current.cast_into::<PyDict>()?, Vec::new());
+    with_frames(py, |current| {
+        let mut stacks = Vec::new();
         for target in &targets {
             if let (Some(ticket), Some(frame)) = (target.ticket(), current.get_item(target.ident)?) {
                 stacks.push((ticket, target.function(), frames_from(frame)?));
             }
         }
         Ok(stacks)
-    };
-    let stacks = read();
-    if was_enabled {
-        // SAFETY: we hold the interpreter lock.
-        unsafe { ffi::PyGC_Enable() };
-    }
-    stacks
+    })
 }
 
 fn frames_from(mut frame: Bound<'_, PyAny>) -> PyResult<Vec<Frame>> {
