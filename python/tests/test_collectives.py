@@ -183,6 +183,7 @@ def test_a_wait_frees_the_interpreter_and_ends_when_cancelled(threads, tmp_path)
         if comm.rank == 1:
             # It outlasts its own cancellation, so that only that of rank 0 can end the wait.
             try:
+                (tmp_path / "lingers").touch()
                 wait_until((tmp_path / "ended").exists)
             finally:
                 wait_until((tmp_path / "ended").exists)
@@ -196,6 +197,7 @@ def test_a_wait_frees_the_interpreter_and_ends_when_cancelled(threads, tmp_path)
 
     gang = threads.gang(rank, size=2)
     wait_until((tmp_path / "waits").exists)
+    wait_until((tmp_path / "lingers").exists)
     gang.cancel()
     wait_until((tmp_path / "ended").exists)
     assert (tmp_path / "Interrupted").exists()

@@ -100,7 +100,7 @@ def test_the_client_imports_nothing_heavy(run_script, cluster):
 )
 def test_ctrl_c_interrupts_any_wait(run_script, cluster, call):
     source = f"""
-        import asyncio, signal, sys, threading, time
+        import asyncio, gc, signal, sys, threading, time
         import whimbrel
 
         client = whimbrel.Client(sys.argv[1])
@@ -118,7 +118,8 @@ def test_ctrl_c_interrupts_any_wait(run_script, cluster, call):
         waits, calling = {{"result", "gather", "run_blocking", "wait"}}, False
         # The client's loop starts now, and imports: Python drops an interrupt that comes as an import ends.
         client.sync(asyncio.sleep, 0)
-        # It also drops one that comes as a thread is freed.
+        # It also drops one that comes as a thread, or other garbage, is freed.
+        gc.disable()
         interrupter = threading.Thread(target=interrupt)
         interrupter.start()
         try:
