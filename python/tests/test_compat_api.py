@@ -126,6 +126,8 @@ def test_get_versions_checks_the_packages_named(client, monkeypatch):
 
 
 def test_a_written_scheduler_file_leads_to_the_scheduler(client, tmp_path):
+    with pytest.raises(FileNotFoundError, match="absent/scheduler"):
+        client.write_scheduler_file(tmp_path / "absent" / "scheduler.json")
     client.write_scheduler_file(path := tmp_path / "scheduler.json")
     assert path.stat().st_mode & 0o777 == 0o600
     with whimbrel.Client(scheduler_file=path) as other:

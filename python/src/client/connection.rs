@@ -189,6 +189,16 @@ impl Connection {
         self.core.dashboard_link()
     }
 
+    fn write_scheduler_file(&self, path: PathBuf, address: String) -> PyResult<()> {
+        let file = SchedulerFile { address, dashboard_link: self.core.dashboard_link() };
+        file.write(&path).map_err(|error| match &error {
+            whimbrel_protocol::Error::SchedulerFile { cause, .. } => {
+                std::io::Error::new(cause.kind(), error.to_string()).into()
+            }
+            _ => PyConnectionError::new_err(error.to_string()),
+        })
+    }
+
     #[getter]
     fn is_open(&self) -> bool {
         self.origin.is_here() && self.core.ended().is_none()

@@ -138,22 +138,9 @@ class Lifecycle(Base):
 
     def write_scheduler_file(self, scheduler_file: str | os.PathLike[str]) -> None:
         """Writes a file, for its owner alone, by which clients and workers can find the scheduler."""
-        import json
-        import tempfile
-
         if self.scheduler_file:
             raise ValueError("Scheduler file already set")
-        contents = json.dumps(
-            {"address": self._address, "dashboard_link": self._connection.dashboard_link}, indent=2
-        )
-        descriptor, draft = tempfile.mkstemp(dir=os.path.dirname(os.path.abspath(scheduler_file)))
-        try:
-            with open(descriptor, "w") as file:
-                file.write(contents)
-            os.replace(draft, scheduler_file)
-        except BaseException:
-            os.unlink(draft)
-            raise
+        self._connection.write_scheduler_file(scheduler_file, str(self._address))
         self.scheduler_file = scheduler_file
 
     @contextlib.contextmanager
