@@ -37,8 +37,25 @@ pub(super) struct Capture {
     /// Ready while a pipe holds something. Asking it is the cheapest system call that tells.
     poller: OwnedFd,
     streams: [Captured; 2],
-    /// It saves asking, and comes with how often the poller has been asked. `None` if it cannot be had.
-    shortcut: Mutex<Option<(Option<Tripwire>, u32)>>,
+    shortcut: Mutex<Shortcut>,
+}
+
+/// Saves asking the poller. `asks` counts how often it was asked since the last setting.
+enum Shortcut {
+    Unmade { asks: u32 },
+    Made { wire: Tripwire, asks: u32 },
+    Unavailable,
+}
+
+impl Shortcut {
+    fn set(self, pipes: [BorrowedFd<'_>; 2]) -> io::Result<Self> {
+        let mut wire = match self {
+            Self::Made { wire, .. } => wire,
+            Self::Unmade { .. } | Self::Unavailable => Tripwire::new()?,
+        };
+        wire.set(pipes)?;
+        Ok(Self::Made { wire, asks: 0 })
+    }
 }
 
 struct Captured {
@@ -74,23 +91,21 @@ impl Capture {
             (replace(Stream::Stdout, out, out_writer)?, replace(Stream::Stderr, err, err_writer)?);
         // With a writer that is never closed, a pipe is ready only when it holds something.
         std::mem::forget((out.1, err.1));
-        Ok(Self { poller, streams: [out.0, err.0], shortcut: Mutex::new(Some((None, 0))) })
+        Ok(Self { poller, streams: [out.0, err.0], shortcut: Mutex::new(Shortcut::Unmade { asks: 0 }) })
     }
 
     fn is_untouched(&self) -> bool {
         let Some(mut shortcut) = self.shortcut.try_lock() else { return false };
-        let Some((wire, asks)) = &mut *shortcut else { return false };
-        if wire.as_ref().is_some_and(Tripwire::is_intact) {
-            return true;
-        }
-        *asks = (*asks + 1) % ASKS_PER_SETTING;
-        if *asks == 0 {
+        let asks = match &mut *shortcut {
+            Shortcut::Made { wire, .. } if wire.is_intact() => return true,
+            Shortcut::Made { asks, .. } | Shortcut::Unmade { asks } => asks,
+            Shortcut::Unavailable => return false,
+        };
+        *asks += 1;
+        if *asks == ASKS_PER_SETTING {
             let pipes = self.streams.each_ref().map(|captured| captured.reader.as_fd());
-            let set = wire
-                .take()
-                .map_or_else(Tripwire::new, Ok)
-                .and_then(|mut wire| wire.set(pipes).map(|()| wire));
-            *shortcut = set.ok().map(|wire| (Some(wire), 0));
+            let old = std::mem::replace(&mut *shortcut, Shortcut::Unavailable);
+            *shortcut = old.set(pipes).unwrap_or(Shortcut::Unavailable);
         }
         false
     }
