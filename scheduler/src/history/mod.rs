@@ -155,19 +155,23 @@ fn entry<'a, T: Default>(table: &'a mut FxHashMap<String, T>, name: &str) -> &'a
 }
 
 impl History {
-    pub fn digest(&mut self, Sightings { seen, missed }: Sightings) {
+    pub fn digest(&mut self, sightings: Sightings) {
         // Quick attempts are reported many at a time, and are spread over the time before their report.
-        let together = |(one_us, _): &(u64, _), (other_us, _): &(u64, _)| one_us == other_us;
-        let duration_us = |(_, sighting): &(u64, Sighting)| match sighting {
-            Sighting::Ended { ending: Ending::Finished { duration_us, .. }, .. } => *duration_us,
-            _ => 0,
-        };
-        let reports: Vec<_> = seen
-            .chunk_by(together)
-            .map(|report| (report.len(), report.iter().map(duration_us).sum::<u64>()))
-            .collect();
-        let mut seen = seen.into_iter();
-        for (count, busy_us) in reports {
+        let mut reports: Vec<(u64, usize, u64)> = Vec::new();
+        for (at_us, sighting) in sightings.iter() {
+            let duration_us = match sighting {
+                Sighting::Ended { ending: Ending::Finished { duration_us, .. }, .. } => *duration_us,
+                _ => 0,
+            };
+            match reports.last_mut() {
+                Some((report_us, count, busy_us)) if report_us == at_us => {
+                    (*count, *busy_us) = (*count + 1, *busy_us + duration_us);
+                }
+                _ => reports.push((*at_us, 1, duration_us)),
+            }
+        }
+        let (missed, mut seen) = (sightings.missed, sightings.drain());
+        for (_, count, busy_us) in reports {
             seen.by_ref().take(count).for_each(|(at_us, sighting)| self.see(at_us, sighting, busy_us));
         }
         // Their ends may be among the missed. Those that still run are reported again.

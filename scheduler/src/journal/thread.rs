@@ -5,7 +5,10 @@ use std::{
     io,
     sync::{
         Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
+        atomic::{
+            AtomicBool, AtomicU64,
+            Ordering::{Acquire, Relaxed, Release},
+        },
         mpsc::{self, RecvTimeoutError},
     },
     thread::JoinHandle,
@@ -22,6 +25,10 @@ use crate::{
 const GROWTH: u64 = 3;
 const SLACK_BYTES: u64 = 256 << 10;
 const COMPACT_EVERY: Duration = Duration::from_secs(1);
+/// Past these it is rewritten at once. So a rewrite falls between two waves of work, where it copies
+/// little, and not on the crest of the next.
+const LULL_GROWTH: u64 = 8;
+const LULL_SLACK_BYTES: u64 = 4 << 20;
 /// While writes keep coming, syncs are this far apart: each costs as much as hundreds of tasks.
 const SYNC_EVERY: Duration = Duration::from_millis(5);
 const RETRY_EVERY: Duration = Duration::from_millis(250);
@@ -37,6 +44,8 @@ struct Sizes {
     journal_bytes: AtomicU64,
     /// By how much the last snapshot was larger than its estimate.
     excess_bytes: AtomicU64,
+    /// The last rewrite is under way, or has failed.
+    is_rewrite_owed: AtomicBool,
 }
 
 pub(crate) struct JournalThread {
@@ -66,11 +75,15 @@ impl JournalThread {
         // An estimate that is too low must not bring one rewrite after another, nor stop them for good.
         let excess_bytes =
             self.sizes.excess_bytes.load(Relaxed).min(live_bytes.saturating_mul(1024) + SLACK_BYTES);
-        if now >= self.next_compaction
-            && self.sizes.journal_bytes.load(Relaxed) > GROWTH * (live_bytes + excess_bytes) + SLACK_BYTES
-        {
+        let (growth, slack_bytes) = match now >= self.next_compaction {
+            true => (GROWTH, SLACK_BYTES),
+            false if self.sizes.is_rewrite_owed.load(Acquire) => return,
+            false => (LULL_GROWTH, LULL_SLACK_BYTES),
+        };
+        if self.sizes.journal_bytes.load(Relaxed) > growth * (live_bytes + excess_bytes) + slack_bytes {
             self.next_compaction = now + COMPACT_EVERY;
             self.sizes.journal_bytes.store(0, Relaxed);
+            self.sizes.is_rewrite_owed.store(true, Relaxed);
             let _ = self.jobs.send((Job::Compact(machine.snapshot()), live_bytes));
         }
     }
@@ -102,6 +115,8 @@ fn write(mut journal: Journal, queue: &mpsc::Receiver<(Job, u64)>, sizes: &Sizes
                     Ok(()) => {
                         pending.clear();
                         sizes.excess_bytes.store(journal.size_bytes.saturating_sub(estimate_bytes), Relaxed);
+                        sizes.journal_bytes.store(journal.size_bytes, Relaxed);
+                        sizes.is_rewrite_owed.store(false, Release);
                     }
                     Err(error) => tracing::debug!(%error, "cannot compact the journal"),
                 },

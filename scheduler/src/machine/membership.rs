@@ -68,7 +68,7 @@ impl Machine {
             self.remove_worker(index, Some("was replaced"));
         }
         tracing::info!(address = %spec.contact.address, name = spec.name, slots = spec.slots, "worker joined");
-        self.record(|_| Record::Worker(spec.contact.clone()));
+        self.record(|_| Record::Worker(spec.contact.clone().into()));
         self.after_commit(AfterCommit::Admit(spec.contact.id));
         let leaves_at = spec.time_left.map(|left| self.now.saturating_add(left));
         Ok(self.workers.insert(Worker { leaves_at, ..Worker::new(spec) }))

@@ -29,25 +29,14 @@ const TASK_BYTES: u64 = 80;
 pub enum Record {
     /// The cluster, and the next number for a client.
     Cluster(ClusterId, u32),
-    Worker(Contact),
+    Worker(Box<Contact>),
     WorkerGone(WorkerId),
     Client(ClientNumber, ClientId),
     ClientGone(ClientNumber),
     Received(ClientNumber, u64),
     Function(Arc<Function>),
     Defined(ClientNumber, FunctionId, Option<Digest>),
-    Task {
-        id: TaskId,
-        key: KeySpec,
-        keyed: bool,
-        function: Digest,
-        options: Option<Arc<Options>>,
-        arguments: Blob,
-        inputs: SmallVec<[TaskId; 2]>,
-        depth: u8,
-        /// Whether the hold that created it is watched, while it has that hold.
-        held: Option<bool>,
-    },
+    Task(Box<TaskRecord>),
     /// With whether the hold is watched.
     Held(HoldId, TaskId, bool),
     Released(HoldId),
@@ -58,14 +47,31 @@ pub enum Record {
     Failed(TaskId, Arc<Failure>),
     Reset(TaskId),
     Forgotten(TaskId),
-    Coordination(Change),
-    Job(super::JobChange),
+    Coordination(Box<Change>),
+    Job(Box<super::JobChange>),
+}
+
+// Releasing a large map queues two records a task for the journal's thread, all at once.
+const _: () = assert!(size_of::<Record>() <= 40);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct TaskRecord {
+    id: TaskId,
+    key: KeySpec,
+    keyed: bool,
+    function: Digest,
+    options: Option<Arc<Options>>,
+    arguments: Blob,
+    inputs: SmallVec<[TaskId; 2]>,
+    depth: u8,
+    /// Whether the hold that created it is watched, while it has that hold.
+    held: Option<bool>,
 }
 
 impl Machine {
     pub(super) fn task_record(&self, index: TaskIndex) -> Record {
         let task = &self.tasks[index];
-        Record::Task {
+        Record::Task(Box::new(TaskRecord {
             id: task.id,
             key: task.key.clone(),
             keyed: task.keyed,
@@ -75,7 +81,7 @@ impl Machine {
             inputs: self.tasks.inputs(index).map(|input| input.id).collect(),
             depth: task.depth,
             held: task.holds.iter().find(|hold| task.id == hold.id.into()).map(|hold| hold.watched),
-        }
+        }))
     }
 
     /// About the size of [`Self::snapshot`] on disk.
@@ -97,8 +103,7 @@ impl Machine {
                 .iter()
                 .map(|(_, worker)| &worker.spec.contact)
                 .chain(awaited)
-                .cloned()
-                .map(Record::Worker),
+                .map(|contact| Record::Worker(contact.clone().into())),
         );
         records.extend(self.functions.iter().map(|(_, entry)| Record::Function(entry.function.clone())));
         for (number, client) in self.clients.iter() {
@@ -153,7 +158,7 @@ impl Machine {
             Record::Cluster(cluster, next_number) => {
                 (self.cluster, self.clients.next_number) = (cluster, next_number)
             }
-            Record::Worker(contact) => drop(recovery.workers.insert(contact.id, contact)),
+            Record::Worker(contact) => drop(recovery.workers.insert(contact.id, *contact)),
             Record::WorkerGone(id) => drop(recovery.workers.remove(&id)),
             Record::Client(number, _) if self.clients.get(number).is_some() => {
                 return Err("a client is added twice");
@@ -174,8 +179,12 @@ impl Machine {
             Record::Defined(client, id, digest) => {
                 self.define(client, id, digest.map(|digest| function(self, digest)).transpose()?);
             }
-            Record::Task { id, .. } if self.tasks.find(id).is_some() => return Err("a task is added twice"),
-            Record::Task { id, key, keyed, function: digest, options, arguments, inputs, depth, held } => {
+            Record::Task(added) if self.tasks.find(added.id).is_some() => {
+                return Err("a task is added twice");
+            }
+            Record::Task(added) => {
+                let TaskRecord { id, key, keyed, function: digest, options, arguments, inputs, depth, held } =
+                    *added;
                 let inputs: SmallVec<[_; 4]> =
                     inputs.into_iter().map(|id| task(self, id)).collect::<Result<_, _>>()?;
                 let function = function(self, digest)?;
@@ -199,8 +208,8 @@ impl Machine {
             Record::Unkeyed(id) => self.unkey(task(self, id)?),
             Record::Arrived(id) => drop(self.transition(task(self, id)?, State::Released)),
             Record::Failed(id, failure) => drop(self.transition(task(self, id)?, State::Failed(failure))),
-            Record::Coordination(change) => self.apply_change(change)?,
-            Record::Job(change) => self.apply_job_change(change)?,
+            Record::Coordination(change) => self.apply_change(*change)?,
+            Record::Job(change) => self.apply_job_change(*change)?,
             Record::Reset(id) => self.reset(task(self, id)?),
             Record::Forgotten(id) => {
                 let index = task(self, id)?;

@@ -71,6 +71,15 @@ impl Watch {
         Ok(answer)
     }
 
+    /// Takes in what the machine has seen, and says how much that was.
+    async fn digest(&self) -> Result<usize, Refusal> {
+        let mut history = self.history.lock().await;
+        let sightings = self.ask(|machine| machine.take_sightings(unix_time())).await?;
+        let count = sightings.count();
+        history.digest(sightings);
+        Ok(count)
+    }
+
     pub(crate) async fn view(&self) -> Result<View<'_>, Refusal> {
         let mut history = self.history.lock().await;
         let (sightings, survey) =

@@ -7,14 +7,20 @@ use std::{
     time::{Duration, Instant},
 };
 
-use tokio::{sync::mpsc, time::sleep};
+use tokio::{
+    sync::mpsc,
+    time::{sleep, sleep_until},
+};
 use tokio_util::sync::CancellationToken;
 use whimbrel_protocol::{ClientNumber, RequestId};
 
 use super::{Watch, trace};
 use crate::{Error, dashboard::Dashboard};
 
-const DIGEST_EVERY: Duration = Duration::from_millis(250);
+const VIEW_EVERY: Duration = Duration::from_millis(250);
+/// While it finds many sightings, they are digested this often between views, so that they take little memory.
+const DIGEST_EVERY: Duration = Duration::from_millis(25);
+const MANY_SIGHTINGS: usize = 256;
 /// The trace is saved at most this often, and for at most a hundredth of the time.
 const SAVE_EVERY: Duration = Duration::from_secs(2);
 const WAITING_QUESTIONS: usize = 1024;
@@ -89,7 +95,7 @@ async fn run(
     });
     let (mut saved, mut next_save) = (None, Instant::now());
     loop {
-        let closing = close.run_until_cancelled(sleep(DIGEST_EVERY)).await.is_none();
+        let closing = keep_up(&watch, &close).await.is_none();
         let Ok(view) = watch.view().await else { return };
         let (history, survey) = (&view.history, &view.survey);
         // A scheduler that has done nothing leaves the trace of the last as it is.
@@ -107,6 +113,17 @@ async fn run(
         }
         if closing {
             return;
+        }
+    }
+}
+
+/// Returns when the next view is due, or with `None` on closing.
+async fn keep_up(watch: &Watch, close: &CancellationToken) -> Option<()> {
+    let due = Instant::now() + VIEW_EVERY;
+    loop {
+        close.run_until_cancelled(sleep(DIGEST_EVERY)).await?;
+        if Instant::now() >= due || !watch.digest().await.is_ok_and(|count| count >= MANY_SIGHTINGS) {
+            return close.run_until_cancelled(sleep_until(due.into())).await;
         }
     }
 }

@@ -243,12 +243,14 @@ fn folding_keeps_every_count_and_leaves_a_long_attempt_whole() {
     let mut watched = Watched::new(&[1]);
     watched.talk.now += 5 * SECOND;
     watched.talk.run_first(1, 5_000_000, 8);
-    let Some((first_us, Sighting::Ended { task: Some(task), worker, .. })) = watched.sightings().seen.pop()
+    let Some((first_us, Sighting::Ended { task: Some(task), worker, .. })) =
+        watched.sightings().drain().last()
     else {
         panic!("the attempt was not seen");
     };
     // More than are kept one by one.
-    let quick = (0..=110_000).map(|number| {
+    let mut quick = Sightings::default();
+    for number in 0..=110_000 {
         let (id, worker) = (TaskId(number + 1), worker.clone());
         let ending = match number {
             0 => observe::Ending::Finished { duration_us: 5_000_000, size_bytes: 8 },
@@ -256,9 +258,9 @@ fn folding_keeps_every_count_and_leaves_a_long_attempt_whole() {
             _ => observe::Ending::Finished { duration_us: 10, size_bytes: 8 },
         };
         let task = Some(observe::TaskLabel { id, key: KeySpec::Unique, ..task.clone() });
-        (first_us + 20 * number, Sighting::Ended { id, task, code: 0, worker, ending })
-    });
-    watched.history.digest(Sightings { seen: quick.collect(), missed: false });
+        quick.push(first_us + 20 * number, Sighting::Ended { id, task, code: 0, worker, ending });
+    }
+    watched.history.digest(quick);
     let bars = watched.stream(200).bars;
     let sum = |part: fn(&Bar) -> u64| bars.iter().map(part).sum::<u64>();
     assert!((50..=200).contains(&bars.len()), "{}", bars.len());

@@ -219,7 +219,7 @@ impl Machine {
 
     /// The one way in which what is durable changes.
     fn change(&mut self, change: Change) {
-        self.record(|_| Record::Coordination(change.clone()));
+        self.record(|_| Record::Coordination(change.clone().into()));
         self.coordination.lines.stir_for(&change, &self.coordination.tables);
         let applied = self.apply_change(change);
         debug_assert_eq!(applied, Ok(()));
@@ -232,7 +232,7 @@ impl Machine {
     }
 
     pub(super) fn coordination_records(&self) -> impl Iterator<Item = Record> {
-        self.coordination.tables.snapshot().into_iter().map(Record::Coordination)
+        self.coordination.tables.snapshot().into_iter().map(|change| Record::Coordination(change.into()))
     }
 
     pub(super) fn coordination_bytes(&self) -> u64 {

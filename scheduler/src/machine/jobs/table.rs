@@ -100,7 +100,7 @@ pub(super) fn row_state(state: &State) -> RowState {
 
 impl Machine {
     pub(super) fn change_job(&mut self, change: JobChange) {
-        self.record(|_| Record::Job(change.clone()));
+        self.record(|_| Record::Job(change.clone().into()));
         let applied = self.apply_job_change(change);
         debug_assert_eq!(applied, Ok(()));
     }
@@ -239,7 +239,7 @@ impl Machine {
             .then_some(JobChange::Next(self.jobs.next_id))
             .into_iter()
             .chain(changes)
-            .map(Record::Job)
+            .map(|change| Record::Job(change.into()))
     }
 
     pub(in crate::machine) fn validate_jobs(&self) -> Result<(), &'static str> {

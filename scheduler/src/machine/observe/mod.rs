@@ -5,6 +5,7 @@
 
 mod causes;
 mod lookup;
+mod sightings;
 mod survey;
 
 use std::{sync::Arc, time::Duration};
@@ -14,15 +15,13 @@ use whimbrel_protocol::{
     message::{Failure, FailureKind, Outcome, Reply, ToClient},
 };
 
-pub use self::{causes::*, lookup::*, survey::*};
+pub use self::{causes::*, lookup::*, sightings::Sightings, survey::*};
 use super::{
     Machine,
     load::{Run, WorkerIndex},
     task::{State, TaskIndex},
 };
 
-/// How many sightings may wait to be taken. More are missed.
-const WAITING_SIGHTINGS: usize = 1 << 18;
 /// How exactly the time of a submission is known.
 const SUBMISSION_GRAIN_US: u64 = 2000;
 /// The machine's clock stands still while its host sleeps. Beyond this, the two are set alike again.
@@ -93,14 +92,6 @@ pub enum Sighting {
     Incident(TaskLabel, Incident),
 }
 
-/// Sightings in order, each with its Unix time in microseconds.
-#[derive(Debug, Default)]
-pub struct Sightings {
-    pub seen: Vec<(u64, Sighting)>,
-    /// Later ones found no room.
-    pub missed: bool,
-}
-
 #[derive(Default)]
 pub(super) struct Observer {
     /// The Unix time of the machine's start. `None` while nobody observes.
@@ -119,8 +110,7 @@ impl Machine {
         if self.observer.origin_us.is_none_or(|known| known.abs_diff(origin_us) > CLOCK_SLACK_US) {
             self.observer.origin_us = Some(origin_us);
         }
-        let room = Vec::with_capacity(self.observer.sightings.seen.len());
-        std::mem::replace(&mut self.observer.sightings, Sightings { seen: room, missed: false })
+        std::mem::take(&mut self.observer.sightings)
     }
 
     /// The machine's time, as Unix time in microseconds.
@@ -142,14 +132,9 @@ impl Machine {
     }
 
     fn sight(&mut self, sighting: impl FnOnce(&mut Self) -> Sighting) {
-        if self.observer.origin_us.is_none() {
-            return;
-        }
-        if self.observer.sightings.seen.len() < WAITING_SIGHTINGS {
-            let entry = (self.unix_us(), sighting(self));
-            self.observer.sightings.seen.push(entry);
-        } else {
-            self.observer.sightings.missed = true;
+        if self.observer.origin_us.is_some() {
+            let (at_us, sighting) = (self.unix_us(), sighting(self));
+            self.observer.sightings.push(at_us, sighting);
         }
     }
 
