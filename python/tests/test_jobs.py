@@ -201,12 +201,18 @@ def test_failures_within_max_fails_and_retries_stop_nothing(client, name, tmp_pa
         assert noting.take().count(0) == 3
 
 
-def test_options_apply_and_may_change_between_calls(client, name):
-    job = client.options(time_limit="50ms").job(name, time.sleep, [0, 0.4])
+def test_options_apply_and_may_change_between_calls(client, name, tmp_path):
+    def outlast_the_limit(seconds):
+        while not (tmp_path / "open").exists():
+            time.sleep(0.01)
+        time.sleep(seconds)
+
+    job = client.options(time_limit="50ms").job(name, outlast_the_limit, [0.4])
     job.wait()
     [cause] = job.errors()
     assert ("time limit" in cause.error, cause.arguments) == (True, ["0.4"])
-    assert client.gather(client.job(name, time.sleep, [0, 0.4]).futures) == [None, None]
+    (tmp_path / "open").touch()
+    assert client.gather(client.job(name, outlast_the_limit, [0.4]).futures) == [None]
 
 
 def test_a_result_that_cannot_be_saved_fails_its_row(client, name):

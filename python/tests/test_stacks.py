@@ -87,9 +87,12 @@ def test_a_name_with_markup_stays_text_in_a_flame_graph(client):
         time.sleep(0.2)
 
     nap.__code__ = nap.__code__.replace(co_name='"><b>')
-    client.submit(nap, key="marked").result()
-    page = wait_until(lambda: "b&gt;" in (page := client.profile(plot=True)[1]._repr_html_()) and page)
-    assert "<b>" not in page
+
+    def sampled_page():
+        client.submit(nap, pure=False).result()
+        return "b&gt;" in (page := client.profile(plot=True)[1]._repr_html_()) and page
+
+    assert "<b>" not in wait_until(sampled_page)
 
 
 def test_a_worker_in_this_process_shows_stacks_too():
