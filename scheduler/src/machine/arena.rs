@@ -4,17 +4,10 @@ const CHUNK: usize = 1024;
 /// How many spare chunks one call gives back.
 const CHUNKS_PER_SHRINK: usize = 64;
 
-type Chunk<T> = Box<[Option<T>; CHUNK]>;
-
-fn empty_chunk<T>() -> Chunk<T> {
-    let slots: Box<[_]> = std::iter::repeat_with(|| None).take(CHUNK).collect();
-    slots.try_into().ok().expect("it has that length")
-}
-
 pub(super) struct Arena<T> {
-    chunks: Vec<Chunk<T>>,
+    chunks: Vec<Vec<Option<T>>>,
     /// Those that were in use when it was last empty. It starts afresh then, so that neighbours are close again.
-    spare: Vec<Chunk<T>>,
+    spare: Vec<Vec<Option<T>>>,
     vacant: Vec<u32>,
     len: usize,
 }
@@ -35,19 +28,24 @@ impl<T> Arena<T> {
         (self.len + self.vacant.len()) as u32
     }
 
-    #[inline]
     pub(super) fn insert(&mut self, value: T) -> u32 {
-        let index = self.vacant.pop().map_or(self.len, |index| index as usize);
-        if index / CHUNK == self.chunks.len() {
-            self.chunks.push(self.spare.pop().unwrap_or_else(empty_chunk));
-        }
-        self.chunks[index / CHUNK][index % CHUNK] = Some(value);
         self.len += 1;
+        if let Some(index) = self.vacant.pop() {
+            self.chunks[index as usize / CHUNK][index as usize % CHUNK] = Some(value);
+            return index;
+        }
+        let index = self.len - 1;
+        if index / CHUNK == self.chunks.len() {
+            let mut chunk = self.spare.pop().unwrap_or_else(|| Vec::with_capacity(CHUNK));
+            chunk.clear();
+            self.chunks.push(chunk);
+        }
+        self.chunks[index / CHUNK].push(Some(value));
         index as u32
     }
 
     pub(super) fn remove(&mut self, index: u32) -> Option<T> {
-        let value = self.chunks.get_mut(index as usize / CHUNK)?[index as usize % CHUNK].take()?;
+        let value = self.chunks.get_mut(index as usize / CHUNK)?.get_mut(index as usize % CHUNK)?.take()?;
         self.len -= 1;
         self.vacant.push(index);
         if self.len == 0 && self.chunks.len() > 1 {
@@ -62,16 +60,14 @@ impl<T> Arena<T> {
     }
 
     pub(super) fn get(&self, index: u32) -> Option<&T> {
-        self.chunks.get(index as usize / CHUNK)?[index as usize % CHUNK].as_ref()
+        self.chunks.get(index as usize / CHUNK)?.get(index as usize % CHUNK)?.as_ref()
     }
 
     pub(super) fn get_mut(&mut self, index: u32) -> Option<&mut T> {
-        self.chunks.get_mut(index as usize / CHUNK)?[index as usize % CHUNK].as_mut()
+        self.chunks.get_mut(index as usize / CHUNK)?.get_mut(index as usize % CHUNK)?.as_mut()
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
-        (0..)
-            .zip(self.chunks.iter().flat_map(|chunk| chunk.iter()))
-            .filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
+        (0..).zip(self.chunks.iter().flatten()).filter_map(|(index, slot)| Some((index, slot.as_ref()?)))
     }
 }

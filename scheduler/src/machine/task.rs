@@ -84,21 +84,22 @@ impl State {
     }
 }
 
-/// Each group of fields fills one cache line. The first is all that most looks at a neighbour need.
-#[repr(C, align(64))]
 pub(super) struct Task {
-    pub state: State,
-    /// The edges from active consumers.
-    pub needed_by: u32,
-    pub function: FunctionIndex,
     pub id: TaskId,
-
+    pub key: KeySpec,
+    pub function: FunctionIndex,
+    pub class: ClassIndex,
     /// `None` for the defaults.
     pub options: Option<Arc<Options>>,
+    pub arguments: Blob,
+    pub inputs: SmallVec<[Edge; 2]>,
+    pub consumers: SmallVec<[Edge; 2]>,
+    pub holds: SmallVec<[Hold; 1]>,
+    pub state: State,
     /// Its place in line. Inputs always come earlier, and so do its client's earlier tasks.
     pub order: u64,
-    pub holds: SmallVec<[Hold; 1]>,
-    pub class: ClassIndex,
+    /// The edges from active consumers.
+    pub needed_by: u32,
     pub retries_used: u32,
     /// The crashes that it was charged with.
     pub crashes: u32,
@@ -116,15 +117,9 @@ pub(super) struct Task {
     pub keyed: bool,
     /// Its scattered value has arrived, but the journal does not say so yet.
     pub unannounced: bool,
-
-    pub inputs: SmallVec<[Edge; 3]>,
-    pub consumers: SmallVec<[Edge; 3]>,
-
-    pub key: KeySpec,
-    pub arguments: Blob,
 }
 
-const _: () = assert!(size_of::<Option<Task>>() == 256);
+const _: () = assert!(size_of::<Task>() <= 240);
 
 impl Task {
     pub(super) fn is_actor(&self) -> bool {
