@@ -82,7 +82,7 @@ def test_of_tasks_that_ran_together_only_the_guilty_one_is_charged(tmp_path):
         return "fine"
 
     def guilty():
-        wait_until((tmp_path / "innocent").exists)
+        wait_until(lambda: (tmp_path / "innocent").exists() and (tmp_path / "innocent").read_text())
         crash("SIGSEGV")
 
     with start(threads=2, allowed_failures=0) as client:

@@ -86,14 +86,15 @@ def test_memory_stays_flat_while_an_array_is_rechunked_back_and_forth():
             rows, columns = ("10 MB", -1), (-1, "10 MB")
             x = await client.persist(da.random.default_rng(0).random((10_000, 10_000), chunks=rows))
             sample = await client.compute(x[::97, ::89])
-            used = []
+            # Beside the array there are its tiles and its next form, or the free segments that held them.
+            at_start, used = memory_bytes(), []
             for _ in range(10):
                 for chunks in (columns, rows):
                     x = await client.persist(x.rechunk(chunks))
-                used.append(memory_bytes())
+                used.append(memory_bytes() - at_start)
             np.testing.assert_array_equal(await client.compute(x[::97, ::89]), sample)
-            return used, x.nbytes
+            assert min(used[-3:]) < 3 * x.nbytes
+            # Free segments are soon given back. Not one copy has leaked.
+            await asyncio.to_thread(wait_until, lambda: memory_bytes() - at_start < x.nbytes / 2)
 
-    used, array_bytes = asyncio.run(main())
-    # A copy that leaked in each round would add five.
-    assert min(used[-3:]) < max(used[:3]) + array_bytes / 2
+    asyncio.run(main())
