@@ -170,7 +170,9 @@ fn with_no_room_anywhere_the_folder_is_named_and_the_store_recovers() {
     let failure = store.room_blocking(MIB).err().unwrap();
     assert_eq!(failure.kind, FailureKind::DiskFull);
     assert!(failure.message.contains(obstacle.to_str().unwrap()), "{failure}");
-    assert!(store.admit(MIB).is_err() && store.admit(100).is_ok() && !store.is_congested());
+    // Whenever another process frees room on this disk, the store hopes again until its next try.
+    eventually(|| store.admit(MIB).is_err() && !store.is_congested());
+    assert!(store.admit(100).is_ok());
 
     std::fs::remove_file(obstacle).unwrap();
     keep_large(&store, 8, MIB);
