@@ -113,6 +113,25 @@ def test_a_task_that_outgrows_the_limit_is_stopped_and_says_memory(tmp_path, in_
         assert client.submit(bytes, kept).result() == before
 
 
+def test_a_task_never_outlives_the_child_that_is_killed_with_it(tmp_path):
+    grow = "import time; held = [b'x' * 10**7 for _ in range(300)]; time.sleep(60)"
+
+    def task():
+        child, _grower = subprocess.Popen(["sleep", "60"]), subprocess.Popen([sys.executable, "-c", grow])
+        # The main thread takes the signals, and now hardly runs beside this one.
+        core = {min(os.sched_getaffinity(0))}
+        os.sched_setaffinity(0, core)
+        os.sched_setaffinity(os.getpid(), core)
+        os.sched_setscheduler(os.getpid(), os.SCHED_IDLE, os.sched_param(0))
+        while child.poll() is None:
+            pass
+        (tmp_path / "outlived").touch()
+
+    with small_cluster(tmp_path) as client:
+        assert isinstance(client.submit(task).exception(), MemoryError)
+    assert not (tmp_path / "outlived").exists()
+
+
 def test_results_are_spilled_out_of_the_way_of_a_growing_executor(tmp_path):
     def hold():
         sys.held = b"x" * (150 * MB)

@@ -178,7 +178,8 @@ pub(super) fn encode_answer(value: &Bound<'_, PyAny>) -> PyResult<Blob> {
     Ok(encoded.into_vec().into())
 }
 
-/// Ends this process and all that it started, without waiting for any thread.
+/// Ends this process and all that it started, without waiting for any thread. It keeps the interpreter
+/// lock, so that no task sees its child die.
 #[pyfunction]
 pub(super) fn exit_executor(code: i32) {
     end_process_tree(code)

@@ -66,21 +66,20 @@ pub(super) fn reap_orphans() {
 
 /// Kills every descendant of this process, then ends it without running any handler.
 pub fn end_process_tree(code: i32) -> ! {
-    kill_descendants(std::process::id());
+    sweep(|| tree(std::process::id()).split_off(1), Signal::KILL, usize::MAX);
     // SAFETY: `_exit` has no preconditions.
     unsafe { libc::_exit(code) }
 }
 
 /// Kills an executor that has not been reaped, and all below it.
 pub(super) fn kill_tree(root: u32) {
-    // It starts nothing while it is stopped, and still adopts the orphans that the sweep makes.
+    // While it lives it adopts orphans, so all are found below it.
     signal(root, Signal::STOP);
-    kill_descendants(root);
+    let frozen = sweep(|| tree(root).split_off(1), Signal::STOP, usize::MAX);
+    // A stop waits for one of its threads to run, but a kill takes them all at once. So it dies first:
+    // a task that saw its child die could still report a result from half of that child's work.
     signal(root, Signal::KILL);
-}
-
-fn kill_descendants(root: u32) {
-    sweep(|| tree(root).split_off(1), Signal::KILL, usize::MAX);
+    frozen.into_iter().for_each(|pid| signal(pid, Signal::KILL));
 }
 
 /// Kills what a dead executor left: all in its session, and all that inherited its marker.
@@ -103,20 +102,22 @@ pub(super) fn has_variable(pid: u32, start: &str) -> bool {
 }
 
 /// Signals what `find` finds, again while it finds something new, since any of them may have been forking.
-pub(super) fn sweep(mut find: impl FnMut() -> Vec<u32>, sent: Signal, most_rounds: usize) {
+/// Gives all that it signalled.
+pub(super) fn sweep(mut find: impl FnMut() -> Vec<u32>, sent: Signal, most_rounds: usize) -> HashSet<u32> {
     // The numbers in another namespace's `/proc` would name other processes here.
     if !fs::read_link("/proc/self").is_ok_and(|own| own.as_os_str() == &*std::process::id().to_string()) {
-        return;
+        return HashSet::new();
     }
-    let (mut killed, start) = (HashSet::new(), Instant::now());
+    let (mut signalled, start) = (HashSet::new(), Instant::now());
     for _ in (0..most_rounds).take_while(|_| start.elapsed() < SWEEP_LIMIT) {
-        let fresh: Vec<_> = find().into_iter().filter(|&pid| killed.insert(pid)).collect();
+        let fresh: Vec<_> = find().into_iter().filter(|&pid| signalled.insert(pid)).collect();
         if fresh.is_empty() {
-            return;
+            break;
         }
         fresh.into_iter().for_each(|pid| signal(pid, sent));
         thread::sleep(Duration::from_millis(1));
     }
+    signalled
 }
 
 pub(super) fn signal(pid: u32, signal: Signal) {

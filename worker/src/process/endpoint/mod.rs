@@ -167,10 +167,11 @@ impl<T> Endpoint<T> {
             let line = format!("error: an executor's link to its worker broke: {error}\n");
             let _ = io::Write::write_all(&mut io::stderr(), line.as_bytes());
         }
+        // First, so that a task whose child is killed here reports nothing.
+        self.reporter.closed.store(true, Relaxed);
         if self.owns_process {
             linux::end_process_tree(i32::from(!expected));
         }
-        self.reporter.closed.store(true, Relaxed);
         self.stack_handler.lock().take();
         self.grants.lock().clear();
         let mut slots = self.slots.lock();

@@ -20,7 +20,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) struct Reporter {
     pub(super) region: Region,
-    /// Set once nobody reads the ring any more.
+    /// Set once the link has ended. Nothing is reported after that.
     pub(super) closed: AtomicBool,
     bell: OwnedFd,
     frame: Mutex<Vec<u8>>,
@@ -33,6 +33,9 @@ impl Reporter {
 
     /// A report of any size streams through the ring. This waits only while the ring is full.
     pub(super) fn report(&self, report: &Report) {
+        if self.closed.load(Relaxed) {
+            return;
+        }
         let mut frame = self.frame.lock();
         wire::encode(report, &mut frame);
         let (mut written, mut pause) = (self.region.write(&frame), FIRST_PAUSE);
