@@ -15,6 +15,8 @@ from conftest import require, small_disk, wait_until
 import whimbrel
 
 MB = 10**6
+# It stops growing at ten times the limit, so that a worker that fails to stop it harms nobody.
+GROW = "import time; held = [b'x' * 10**7 for _ in range(300)]; time.sleep(60)"
 
 pytestmark = pytest.mark.timeout(600)
 
@@ -98,11 +100,8 @@ def test_a_task_that_fills_most_of_the_limit_and_frees_it_keeps_its_executor(tmp
 
 @pytest.mark.parametrize("in_child", [False, True], ids=["itself", "its child"])
 def test_a_task_that_outgrows_the_limit_is_stopped_and_says_memory(tmp_path, in_child):
-    # It stops growing at ten times the limit, so that a worker that fails to stop it harms nobody.
-    grow = "import time; held = [b'x' * 10**7 for _ in range(300)]; time.sleep(60)"
-
     def task():
-        subprocess.run([sys.executable, "-c", grow]) if in_child else exec(grow, {})
+        subprocess.run([sys.executable, "-c", GROW]) if in_child else exec(GROW, {})
 
     with small_cluster(tmp_path) as client:
         kept = client.submit(os.urandom, MB)
@@ -114,10 +113,8 @@ def test_a_task_that_outgrows_the_limit_is_stopped_and_says_memory(tmp_path, in_
 
 
 def test_a_task_never_outlives_the_child_that_is_killed_with_it(tmp_path):
-    grow = "import time; held = [b'x' * 10**7 for _ in range(300)]; time.sleep(60)"
-
     def task():
-        child, _grower = subprocess.Popen(["sleep", "60"]), subprocess.Popen([sys.executable, "-c", grow])
+        child, _grower = subprocess.Popen(["sleep", "60"]), subprocess.Popen([sys.executable, "-c", GROW])
         # The main thread takes the signals, and now hardly runs beside this one.
         core = {min(os.sched_getaffinity(0))}
         os.sched_setaffinity(0, core)
